@@ -19,7 +19,7 @@ INTRODUCTION = """# API reference
 
 # The package's own names are listed by the module that defines them: under the first prefix that fits.
 GROUPS = {
-    "Waveforms": ("torchbss.api", "torchbss.layer"),
+    "Waveforms": ("torchbss.api", "torchbss.pipeline.separator"),
     "Methods": ("torchbss.algorithms",),
     "Parts": ("torchbss.parts",),
     "Devices": ("torchbss",),

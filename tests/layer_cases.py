@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchbss
-from torchbss.methods import METHODS
+from torchbss.pipeline.recipes import METHODS
 
 RATE, N_FFT, BINS = 8000, 16, 9
 MICS, AZIMUTHS = [[-0.02, 0.0], [0.02, 0.0]], [50.0, 120.0]

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from torchbss import audio
-from torchbss.audio import Recording, audio_files, drafts, write_rows
+from torchbss.io import audio
+from torchbss.io.audio import Recording, audio_files, drafts, write_rows
 
 SAMPLES = np.random.default_rng(0).uniform(-0.5, 0.5, (3, 20_000)).astype(np.float32)
 

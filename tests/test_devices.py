@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchbss
-from torchbss import devices
 from torchbss.kernels import backends, reference
+from torchbss.pipeline import graphs as devices
 
 # On a GPU these wait for it. Operators that read values, such as item() and nonzero(), fail on meta tensors anyway.
 WAITING = ("_linalg_check_errors", "_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_pinv", "linalg_lstsq")

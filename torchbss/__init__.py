@@ -13,7 +13,7 @@ _HOMES = {
     "ILRMA": "algorithms.presets",
     "MAPICA": "algorithms.presets",
     "FastMNMF2": "algorithms.fastmnmf",
-    "Separator": "layer",
+    "Separator": "pipeline.separator",
     "locate": "api",
     "BeamformerPrior": "parts.priors",
     "SectorGaussians": "parts.priors",
@@ -36,7 +36,7 @@ _HOMES = {
     "Tanh": "parts.models",
     "NMF": "parts.nmf",
     "BandNetwork": "parts.network",
-    "Graphed": "devices",
+    "Graphed": "pipeline.graphs",
     "use_backend": "kernels.backends",
 }
 __all__ = list(_HOMES)

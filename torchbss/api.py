@@ -9,13 +9,13 @@ from torch.nn.functional import pad
 
 from torchbss import chunks, geometry, stft
 from torchbss.algorithms.base import check_lengths
-from torchbss.channels import as_waveform, check_finite
-from torchbss.devices import in_pieces
+from torchbss.core.channels import as_waveform, check_finite
+from torchbss.core.options import optional_count
 from torchbss.kernels.backends import cached_items
-from torchbss.layer import Separator
-from torchbss.options import optional_count
 from torchbss.parts.directions import DirectionFinder
 from torchbss.parts.localisation import talker_places
+from torchbss.pipeline.graphs import in_pieces
+from torchbss.pipeline.separator import Separator
 
 SPECTRUM_GROWTH = 4  # bytes of spectrum for each byte of waveform
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbss.channels import check_channel_count
+from torchbss.core.channels import check_channel_count
 from torchbss.kernels.ops import without_autocast
 
 

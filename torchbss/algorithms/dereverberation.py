@@ -8,10 +8,10 @@ from torch.nn.functional import pad
 
 from torchbss import stft
 from torchbss.algorithms.base import Solution, SpectralSeparator, check_lengths
+from torchbss.core.options import one_of, whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.prediction import prediction_error, steer_from_past
 from torchbss.kernels.rules import TINY
-from torchbss.options import one_of, whole_number
 from torchbss.parts.models import mean_over_frames, source_model
 from torchbss.parts.scaling import projection_back
 from torchbss.parts.whitening import WhiteMixture, frame_mask, whiten

@@ -8,10 +8,10 @@ from torch import Tensor
 from torchbss.algorithms.base import Solution
 from torchbss.algorithms.iteration import Iteration
 from torchbss.algorithms.loop import DemixingLoop
-from torchbss.channels import MAX_CHANNELS
+from torchbss.core.channels import MAX_CHANNELS
+from torchbss.core.options import whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.reference import FLOOR
-from torchbss.options import whole_number
 from torchbss.parts.models import State
 from torchbss.parts.nmf import NMF
 from torchbss.parts.scaling import SCALINGS

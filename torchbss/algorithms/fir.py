@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchbss.options import whole_number
+from torchbss.core.options import whole_number
 
 PREDICTION_LOADING = 1e-6  # whitening lifts no band by more than 60 dB
 SAMPLES_PER_COEFFICIENT = 8  # with fewer, a predictor learns the recording and not the room

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from torchbss.algorithms.base import Solution, SpectralSeparator, per_item
 from torchbss.algorithms.iteration import History, Iteration
+from torchbss.core.options import choose, one_of, optional_count, whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.reference import FLOOR
 from torchbss.kernels.rules import RULES, abs2
-from torchbss.options import choose, one_of, optional_count, whole_number
 from torchbss.parts.assignment import reordered
 from torchbss.parts.constraint import held
 from torchbss.parts.models import Bands, Laplace, SourceModel, State

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchbss import geometry, stft
-from torchbss.channels import DEAD, as_waveform, check_finite
+from torchbss.core.channels import DEAD, as_waveform, check_finite
+from torchbss.core.options import optional_count, whole_number
 from torchbss.kernels.rules import TINY
 from torchbss.kernels.tracking import track
-from torchbss.options import optional_count, whole_number
 from torchbss.parts.whitening import whiten
 
 FRAME_SECONDS = 0.128

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d
 
 from torchbss.algorithms import fir
-from torchbss.channels import DEAD, as_waveform, check_finite
+from torchbss.core.channels import DEAD, as_waveform, check_finite
+from torchbss.core.options import one_of, whole_number
 from torchbss.kernels.ops import without_autocast
-from torchbss.options import one_of, whole_number
 from torchbss.parts.constraint import ScaledGradient
 from torchbss.parts.models import NONLINEARITIES
 from torchbss.stft import istft, stft

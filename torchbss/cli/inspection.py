@@ -3,9 +3,9 @@
 import re
 from collections import Counter
 
-from torchbss.audio import Recording
-from torchbss.channels import MAX_CHANNELS, unusable_channels
 from torchbss.chunks import chunk_length
+from torchbss.core.channels import MAX_CHANNELS, unusable_channels
+from torchbss.io.audio import Recording
 
 
 def check_channels(recording: Recording) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbss.audio import SOFTWARE, audio_files, open_audio
-from torchbss.channels import MAX_CHANNELS
+from torchbss.core.channels import MAX_CHANNELS
+from torchbss.io.audio import SOFTWARE, audio_files, open_audio
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,14 @@ from tqdm import tqdm
 
 import torchbss
 from torchbss.arrays import read_array
-from torchbss.audio import Recording, drafts, write_rows
-from torchbss.channels import DEAD, MAX_CHANNELS
 from torchbss.chunks import needs_chunks, separated_blocks
-from torchbss.cli.devices import choose_device
 from torchbss.cli.inspection import check_channels, faults
 from torchbss.cli.jobs import Job, find_jobs
 from torchbss.cli.messages import complain, say
-from torchbss.options import whole_number
+from torchbss.core.channels import DEAD, MAX_CHANNELS
+from torchbss.core.devices import choose_device
+from torchbss.core.options import whole_number
+from torchbss.io.audio import Recording, drafts, write_rows
 
 
 @dataclass(frozen=True)

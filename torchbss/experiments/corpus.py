@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from torchbss.audio import Recording, audio_files
 from torchbss.data import SPEECH_FOLDER
+from torchbss.io.audio import Recording, audio_files
 
 
 def read(path: Path, sample_rate: int, n_samples: int | None = None, position: float = 0) -> np.ndarray:

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchbss.audio import Recording, audio_files
 from torchbss.experiments.corpus import read
 from torchbss.experiments.ranges import Range, bounds, draw
 from torchbss.experiments.rooms import SPEED_OF_SOUND, cached_responses
+from torchbss.io.audio import Recording, audio_files
 
 WALL_MARGIN = 0.3  # metres
 

@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 import torchbss
+from torchbss.core.options import one_of, whole_number
 from torchbss.experiments.corpus import Corpus
 from torchbss.experiments.files import digest, fingerprint
 from torchbss.experiments.ranges import bounds
 from torchbss.experiments.scenes import Scenes
-from torchbss.options import one_of, whole_number
 
 PARTS = ("network", "prior")
 FREE_ON_RESUME = ("steps", "n_test", "out", "cache", "device", "workers", "checkpoint_every")

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from torchbss.core.options import choose, whole_number
 from torchbss.kernels.reference import CONTRASTS, FLOOR
-from torchbss.options import choose, whole_number
 from torchbss.parts.whitening import WhiteMixture
 
 State = tuple[Tensor, ...]

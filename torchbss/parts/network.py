@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from torchbss.core.options import whole_number
 from torchbss.kernels.reference import FLOOR
-from torchbss.options import whole_number
 from torchbss.parts.models import SourceModel, State, mean_over_frames
 
 QUIETEST = 1e-3  # of a band's mean power

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchbss.core.options import whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.reference import FLOOR
-from torchbss.options import whole_number
 from torchbss.parts.models import SourceModel, State, mean_over_frames
 from torchbss.parts.whitening import WhiteMixture
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchbss.core.options import one_of
 from torchbss.kernels.rules import TINY, abs2
-from torchbss.options import one_of
 from torchbss.parts.whitening import WhiteMixture
 
 STARTS = ("whitening", "identity")

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchbss.algorithms.base import check_lengths
+from torchbss.core.options import whole_number
 from torchbss.kernels.ops import records_graph
-from torchbss.options import whole_number
 
 
 def in_pieces(

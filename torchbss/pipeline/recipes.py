@@ -13,7 +13,7 @@ from torchbss.algorithms.baselines import Parra, SpatioTemporalFastICA
 from torchbss.algorithms.fastmnmf import FastMNMF2
 from torchbss.algorithms.presets import FDICA, ILRMA, MAPICA, AuxIVA
 from torchbss.algorithms.time_domain import TimeDomainNG
-from torchbss.options import choose
+from torchbss.core.options import choose
 from torchbss.parts.directions import HIGHEST_SPEECH
 from torchbss.parts.models import Bands
 from torchbss.parts.permutation import DirectionRepair

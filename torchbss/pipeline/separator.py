@@ -9,11 +9,11 @@ from torchbss import geometry, stft
 from torchbss.algorithms.auto import Auto
 from torchbss.algorithms.base import SpectralSeparator, check_lengths
 from torchbss.algorithms.dereverberation import dereverberate
-from torchbss.channels import as_waveform
+from torchbss.core.channels import as_waveform
+from torchbss.core.options import optional_count, whole_number
 from torchbss.kernels.ops import without_autocast
-from torchbss.methods import Recording, build
-from torchbss.options import optional_count, whole_number
 from torchbss.parts.directions import DirectionFinder
+from torchbss.pipeline.recipes import Recording, build
 
 CANDIDATES = 3  # sources that are separated to extract one
 

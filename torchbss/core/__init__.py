@@ -1,0 +1,1 @@
+"""Checks on options and input, batches, and devices: what every other layer uses."""
