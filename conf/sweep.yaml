@@ -16,11 +16,19 @@ n_sources: 2
 seconds: 8
 sample_rate: 16000
 level: [-2.5, 2.5] # range: dB, for each talker
-snr: 40 # range: dB over white sensor noise; null for none
+snr: 40 # range: dB of all talkers over all noise; null for none
+noise:
+  path: null # a folder of recorded noise; null: white sensor noise alone
+turns:
+  seconds: null # range: of each turn; null: everybody talks throughout
+movement:
+  degrees: 0 # range: how far talker 0 walks round the array
+early: null # seconds after the direct sound that the references keep; null: every echo
 seed: 0
 
 out: runs/sweep # the same command resumes here
 cache: runs/responses # simulated responses, shared by all runs; null for none
+cache_gb: 2 # past this size, the oldest are removed
 size: quick # or full: the size of an `experiment`
 plot: [sdr_improvement, sir_improvement]
 

@@ -110,6 +110,7 @@ def test_one_bad_cell_of_four_leaves_three_results_and_a_reason_or_stops_early()
 
 def test_each_job_holds_a_gpu_of_its_own(tmp_path, monkeypatch):
     """Hydra issue 1331, with two pretended GPUs."""
+    monkeypatch.setattr(run, "choose_device", lambda name: torch.device("cuda"))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=index))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
@@ -125,6 +126,13 @@ def test_each_job_holds_a_gpu_of_its_own(tmp_path, monkeypatch):
             assert not third.done()
         assert {str(first), str(second)} == {"cuda:0", "cuda:1"}
         assert third.result() == second
+
+
+def test_gpus_that_are_counted_but_not_available_are_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with run.claim_device("auto", tmp_path) as device:
+        assert device.type == "cpu"
 
 
 def test_a_scene_that_fails_spares_its_batch_and_is_tried_again(monkeypatch):

@@ -1,7 +1,6 @@
 """`torchbss sweep`: the Hydra application over `conf/`."""
 
 import itertools
-import os
 import sys
 from pathlib import Path
 from typing import Any, cast
@@ -27,10 +26,17 @@ def _required(key: str) -> None:
     raise ValueError(f"give a value: {key}=...")
 
 
+def _n_devices() -> int:
+    """The GPUs, or else the cores that this job's affinity and quota allow."""
+    from joblib import cpu_count  # only the joblib launcher asks
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else cpu_count()
+
+
 ConfigStore.instance().store("sweep_schema", Sweep)
 OmegaConf.register_new_resolver("required", _required)
 OmegaConf.register_new_resolver("by_size", lambda quick, full, _root_: full if _root_.size == "full" else quick)
-OmegaConf.register_new_resolver("n_devices", lambda: torch.cuda.device_count() or os.cpu_count())
+OmegaConf.register_new_resolver("n_devices", _n_devices)
 
 
 def _job(config: DictConfig) -> None:

@@ -112,7 +112,7 @@ class Sweep(Scenes):
         if self.trials is not None:
             return {key: config[key] for key in ("method", "trials", "seed")}
         measured = self.room.measured if self.room.responses is not None else {"files": {}}
-        audio = [fingerprint(path) for path in (*self.corpus.files, *measured["files"])]
+        audio = [fingerprint(path) for path in self.files]
         geometry = measured | {"files": list(measured["files"].values())}
-        keys = ["method", *(item.name for item in fields(Scenes) if item.name != "cache"), "prior"]
+        keys = ["method", *(item.name for item in fields(Scenes) if "cache" not in item.name), "prior"]
         return {key: config[key] for key in keys} | {"audio": digest([audio, geometry])}

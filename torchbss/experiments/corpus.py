@@ -6,10 +6,11 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from torchbss.data import SPEECH_FOLDER
 from torchbss.io.audio import Recording, audio_files
+
+ROLL_OFF, ZERO_CROSSINGS = 0.99, 32  # of the resampling filter
 
 
 def read(path: Path, sample_rate: int, n_samples: int | None = None, position: float = 0) -> np.ndarray:
@@ -19,11 +20,21 @@ def read(path: Path, sample_rate: int, n_samples: int | None = None, position: f
         length = file.length if n_samples is None else min(file.length, math.ceil(n_samples * rate / sample_rate))
         start = int(position * (file.length - length))
         audio = file.read(start, start + length)
-    if rate != sample_rate:
-        from torchaudio.functional import resample
+    return resampled(audio, rate, sample_rate)[:, :n_samples]
 
-        audio = resample(torch.from_numpy(audio), rate, sample_rate, lowpass_filter_width=32).numpy()
-    return audio[:, :n_samples]
+
+def resampled(audio: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
+    """(..., sample) through a Hann-windowed sinc: torchaudio's filter, whose build often does not match torch's."""
+    if rate == new_rate:
+        return audio
+    from scipy.signal import resample_poly
+
+    up, down = (value // math.gcd(rate, new_rate) for value in (new_rate, rate))
+    cutoff = ROLL_OFF / max(up, down)
+    half = int(ZERO_CROSSINGS / cutoff)
+    phase = cutoff * np.arange(-half, half + 1)
+    taps = cutoff * np.sinc(phase) * np.cos(np.pi * phase / (2 * ZERO_CROSSINGS)) ** 2
+    return resample_poly(audio, up, down, axis=-1, window=taps.astype(audio.dtype))
 
 
 @dataclass

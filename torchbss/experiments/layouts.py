@@ -10,10 +10,11 @@ import numpy as np
 
 from torchbss.experiments.corpus import read
 from torchbss.experiments.ranges import Range, bounds, draw
-from torchbss.experiments.rooms import SPEED_OF_SOUND, cached_responses
+from torchbss.experiments.rooms import SPEED_OF_SOUND, Cache
 from torchbss.io.audio import Recording, audio_files
 
 WALL_MARGIN = 0.3  # metres
+NOISE_DISTANCE = 1  # metres: the least from the array to a noise, if the room allows
 
 
 class Layout(NamedTuple):
@@ -21,6 +22,8 @@ class Layout(NamedTuple):
     mic_positions: np.ndarray  # (mic, 3), metres from the array's centre; NaN if unknown
     azimuths: np.ndarray  # (source,), degrees counter-clockwise from +x; NaN if unknown
     rt60: float  # seconds; NaN if unknown
+    walks: np.ndarray  # (walker, place, mic, tap): the first sources' responses along their way
+    noise_responses: np.ndarray  # (point, mic, tap)
 
 
 def _unit_vectors(azimuths: np.ndarray) -> np.ndarray:
@@ -33,7 +36,7 @@ class Array:
     """Microphones on a line along x, on a circle, or at given positions."""
 
     shape: str = "line"
-    n_mics: int | None = None  # None: one a source
+    n_mics: int | None = None  # None: one a source, and at least two
     spacing: Range = 0.08  # metres between neighbours
     positions: list[list[float]] | None = None  # (mic, 2 or 3) metres; replaces the three settings above
 
@@ -47,7 +50,7 @@ class Array:
     def count(self, n_sources: int) -> int:
         if self.positions is not None:
             return len(self.positions)
-        return n_sources if self.n_mics is None else self.n_mics
+        return max(n_sources, 2) if self.n_mics is None else self.n_mics
 
     def draw(self, rng: np.random.Generator, n_sources: int) -> np.ndarray:
         """Positions (mic, 3)."""
@@ -82,14 +85,15 @@ class Room:
         for side in self.size:
             bounds("each side of room.size", side, 1)
 
-    def check(self, n_sources: int, n_mics: int) -> None:
+    def check(self, n_sources: int, n_mics: int, n_noises: int = 0) -> None:
         """Raise if no layout of this many talkers and microphones can exist."""
         low, high = bounds("room.sector", self.sector)
         if self.responses is not None:
             positions, channels = len(self._shapes), int(min(self._shapes[:, 0], default=0))
-            if positions < n_sources or channels < n_mics:
+            if positions < n_sources + n_noises or channels < n_mics:
                 have = f"{positions} positions and {channels} channels"
-                raise ValueError(f"{self.responses} has {have}: too few for {n_sources} sources on {n_mics} mics")
+                need = f"{n_sources} sources and {n_noises} points of noise on {n_mics} mics"
+                raise ValueError(f"{self.responses} has {have}: too few for {need}")
         elif self.azimuths is not None:
             if len(self.azimuths) < n_sources:
                 raise ValueError(f"room.azimuths has {len(self.azimuths)} directions for {n_sources} sources")
@@ -125,24 +129,39 @@ class Room:
             return self._shapes[:, 1].max()
         return 2 * float(np.max(self.rt60)) + float(np.max(self.distance)) / SPEED_OF_SOUND + 0.05
 
-    def draw(self, rng: np.random.Generator, array: Array, n_sources: int, rate: int, cache: str | None) -> Layout:
+    def draw(
+        self,
+        rng: np.random.Generator,
+        array: Array,
+        n_sources: int,
+        rate: int,
+        cache: Cache,
+        walks: np.ndarray,
+        n_noises: int,
+    ) -> Layout:
+        """`walks` is in degrees (walker, place) from the first sources' azimuths."""
         if self.responses is not None:
-            return self._pick(rng, array.count(n_sources), n_sources, rate)
+            return self._pick(rng, array.count(n_sources), n_sources, n_noises, rate)
         size, rt60 = np.array([draw(rng, side) for side in self.size]), draw(rng, self.rt60)
         mics, place = array.draw(rng, n_sources), rng.random(3)
         azimuths = self._directions(rng, n_sources)
-        sources = draw(rng, self.distance, n_sources)[:, None] * _unit_vectors(azimuths)
+        distances = draw(rng, self.distance, n_sources)[:, None]
+        sources = distances * _unit_vectors(azimuths)
+        ways = (distances[: len(walks), None] * _unit_vectors(azimuths[: len(walks), None] + walks)).reshape(-1, 3)
         if self.centre is not None:
             centre = np.array(self.centre, float)
         else:
-            everyone = np.concatenate([mics, sources])
+            everyone = np.concatenate([mics, sources, ways])
             low, high = WALL_MARGIN - everyone.min(0), size - WALL_MARGIN - everyone.max(0)
             if (low > high).any():
                 raise ValueError(f"talkers at room.distance {self.distance} do not fit in {size.round(2).tolist()} m")
             centre = low + place * (high - low)
             centre[2] = size[2] * (0.4 + 0.15 * place[2])
-        responses = cached_responses(cache, size, rt60, centre + mics, centre + sources, rate)
-        return Layout(responses, mics, azimuths, rt60)
+        candidates = rng.uniform(WALL_MARGIN, size - WALL_MARGIN, (n_noises, 20, 3))
+        far = np.linalg.norm(candidates - centre, axis=-1).clip(max=NOISE_DISTANCE).argmax(1)
+        places = (centre + sources, centre + ways, candidates[np.arange(n_noises), far])
+        standing, walking, noises = (cache.responses(size, rt60, centre + mics, group, rate) for group in places)
+        return Layout(standing, mics, azimuths, rt60, walking.reshape(*walks.shape, *walking.shape[1:]), noises)
 
     def _directions(self, rng: np.random.Generator, n: int) -> np.ndarray:
         if self.azimuths is not None:
@@ -152,7 +171,8 @@ class Room:
         slack = min(high - low, 360 - self.separation) - gaps[-1]
         return rng.permutation(low + gaps + np.sort(rng.uniform(0, slack, n)))
 
-    def _pick(self, rng: np.random.Generator, n_mics: int, n_sources: int, rate: int) -> Layout:
+    def _pick(self, rng: np.random.Generator, n_mics: int, n_sources: int, n_noises: int, rate: int) -> Layout:
+        count = n_sources + n_noises
         files, (low, high) = self.measured["files"], bounds("room.sector", self.sector)
         paths = [path for path, azimuth in files.items() if not (azimuth - low) % 360 > high - low]  # NaN passes
         for _ in range(1000):
@@ -160,16 +180,19 @@ class Room:
             for path in (paths[index] for index in rng.permutation(len(paths))):
                 if not any(abs((files[path] - files[other] + 180) % 360 - 180) < self.separation for other in chosen):
                     chosen.append(path)
-            if len(chosen := chosen[:n_sources]) == n_sources:
+            if len(chosen := chosen[:count]) == count:
                 break
         else:
-            raise ValueError(f"{self.responses} has no {n_sources} positions in room.sector, room.separation apart")
+            raise ValueError(f"{self.responses} has no {count} positions in room.sector, room.separation apart")
         responses = [read(path, rate)[:n_mics] for path in chosen]
         n_taps = max(response.shape[1] for response in responses)
         positions = self.measured.get("mic_positions_m", [[np.nan] * 3] * n_mics)[:n_mics]
+        padded = np.stack([np.pad(response, [(0, 0), (0, n_taps - response.shape[1])]) for response in responses])
         return Layout(
-            np.stack([np.pad(response, [(0, 0), (0, n_taps - response.shape[1])]) for response in responses]),
+            padded[:n_sources],
             np.array([[*position, 0][:3] for position in positions], float),
-            np.array([files[path] for path in chosen]),
+            np.array([files[path] for path in chosen[:n_sources]]),
             float(self.measured.get("rt60_s", np.nan)),
+            np.zeros((0, 1, n_mics, 1), np.float32),
+            padded[n_sources:],
         )

@@ -105,7 +105,7 @@ def score(
     Returns, on the estimates' device:
         sdr, sir, sar, si_sdr (..., source): in the references' order, matched for the best mean SIR.
         sdr_improvement and so on (..., source): over channel 0 of `mixture` (..., channel, sample), if it is given.
-        ici (...,): of each output's share of each source.
+        ici (...,): of each output's share of each source. With one source, this and SIR are NaN.
         order (..., source): the estimate that matches each reference.
         valid (...,): False, with NaN scores, where a signal is silent or not finite.
 
@@ -143,4 +143,7 @@ def score(
         if heard:
             scores[f"{name}_improvement"] = scores[name] - table[..., n]
     interference = 10 * ici(one[..., :n].mT.clamp_min(0).sqrt()).clamp_min(FLOOR).log10()
-    return scores | {"ici": interference.where(valid, torch.nan), "order": order, "valid": valid}
+    scores["ici"] = interference.where(valid, torch.nan)
+    if n == 1:  # nobody interferes
+        scores |= {name: torch.full_like(scores[name], torch.nan) for name in scores if name.startswith(("sir", "ici"))}
+    return scores | {"order": order, "valid": valid}

@@ -1,5 +1,7 @@
 """Room impulse responses by the image method (Allen and Berkley, 1979), through pyroomacoustics."""
 
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -64,18 +66,37 @@ def _simulator_version() -> str:
     return version("pyroomacoustics")
 
 
-def cached_responses(
-    folder: str | None, size: np.ndarray, rt60: float, mics: np.ndarray, sources: np.ndarray, sample_rate: int
-) -> np.ndarray:
-    """`simulate_responses`, kept in `folder` under a name made from its arguments. Many processes may share it."""
-    if folder is None:
-        return simulate_responses(size, rt60, mics, sources, sample_rate)
-    key = digest([size.tolist(), rt60, mics.tolist(), sources.tolist(), sample_rate, _simulator_version()])
-    path = Path(folder).expanduser() / key[:2] / f"{key}.npy"
-    try:
-        return np.load(path)
-    except (OSError, ValueError, EOFError):  # absent or damaged
-        responses = simulate_responses(size, rt60, mics, sources, sample_rate)
-    with atomic(path) as file:
-        np.save(file, responses)
-    return responses
+@dataclass(frozen=True)
+class Cache:
+    """Responses kept in `folder`, under names made from their arguments. Many processes may share it."""
+
+    folder: str | None
+    gigabytes: float
+
+    def responses(
+        self, size: np.ndarray, rt60: float, mics: np.ndarray, sources: np.ndarray, sample_rate: int
+    ) -> np.ndarray:
+        """As `simulate_responses`."""
+        if not len(sources):
+            return np.zeros((0, len(mics), 1), np.float32)
+        if self.folder is None:
+            return simulate_responses(size, rt60, mics, sources, sample_rate)
+        key = digest([size.tolist(), rt60, mics.tolist(), sources.tolist(), sample_rate, _simulator_version()])
+        path = Path(self.folder).expanduser() / key[:2] / f"{key}.npy"
+        try:
+            return np.load(path)
+        except (OSError, ValueError, EOFError):  # absent or damaged
+            responses = simulate_responses(size, rt60, mics, sources, sample_rate)
+        with atomic(path) as file:
+            np.save(file, responses)
+        self._trim(path.parent)
+        return responses
+
+    def _trim(self, subfolder: Path) -> None:
+        """Each of the 256 subfolders keeps its newest files within its share, so no write lists the whole cache."""
+        room = self.gigabytes * 1e9 / 256
+        with suppress(FileNotFoundError):  # another process is trimming it
+            files = {path: path.stat() for path in subfolder.glob(subfolder.name + "[0-9a-f]" * 14 + ".npy")}
+            for path in sorted(files, key=lambda path: -files[path].st_mtime_ns):
+                if (room := room - files[path].st_size) < 0:
+                    path.unlink()

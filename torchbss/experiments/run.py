@@ -1,27 +1,25 @@
 """One job of a sweep: load, mix, separate and score the scenes of its shard that have no row yet."""
 
-import ctypes
-import gc
 import itertools
 import json
 import logging
-import multiprocessing
-import platform
 import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from torch.utils.data import DataLoader, Dataset
 from tqdm import tqdm
 
+from torchbss.core.devices import choose_device
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
+from torchbss.experiments.loading import prepared
 from torchbss.experiments.metrics import score, usable
 
 log = logging.getLogger(__name__)
@@ -36,9 +34,9 @@ def describe(error: Exception) -> str:
 @contextmanager
 def claim_device(name: str, locks: Path) -> Iterator[torch.device]:
     """The device to use. Of several GPUs, `auto` waits for one that no other job of this run holds."""
-    n_gpus = torch.cuda.device_count()
-    if name != "auto" or n_gpus < 2:
-        yield torch.device(name if name != "auto" else "cuda" if n_gpus else "cpu")
+    device = choose_device(None if name == "auto" else name)
+    if name != "auto" or device.type != "cuda" or (n_gpus := torch.cuda.device_count()) < 2:
+        yield device
         return
     for index in itertools.cycle(range(n_gpus)):
         try:
@@ -50,18 +48,15 @@ def claim_device(name: str, locks: Path) -> Iterator[torch.device]:
         return
 
 
-class Inputs(Dataset):
+def _inputs(sweep: Sweep, indices: list[int]) -> list[tuple[int, Any]]:
     """What each scene is made of, or the reason why it cannot be made."""
-
-    def __init__(self, sweep: Sweep) -> None:
-        self.sweep = sweep
-
-    def __getitem__(self, index: int) -> tuple[int, Any]:
-        sweep, index = self.sweep, int(index)
+    items: list[tuple[int, Any]] = []
+    for index in indices:
         try:
-            return index, sweep[index] if sweep.trials is None else sweep.trials.draw(sweep.seed, index)
+            items.append((index, sweep[index] if sweep.trials is None else sweep.trials.draw(sweep.seed, index)))
         except Exception as error:
-            return index, describe(error)
+            items.append((index, describe(error)))
+    return items
 
 
 class Evaluator:
@@ -78,6 +73,9 @@ class Evaluator:
         records += self._isolating_failures([item for item in items if not isinstance(item[1], str)])
         times = {f"{stage}_seconds": self.seconds.pop(stage, 0) / len(items) for stage in store.STAGES}
         return [record | times for record in records]
+
+    def from_scratch(self, indices: list[int]) -> list[Record]:
+        return self(_inputs(self.sweep, indices))
 
     def _isolating_failures(self, items: list[tuple[int, Any]]) -> list[Record]:
         """Halve a batch that raises, until one scene is to blame. This also finds a size that fits in memory."""
@@ -124,41 +122,23 @@ class Evaluator:
         return [{"ici": curve[-1], "ici_curve": curve} for curve in curves]
 
 
-def _spare_page_faults(worker: int) -> None:
-    """A worker would spend a fifth of its time on fresh pages: for freed buffers, and for the parent's objects."""
-    gc.freeze()
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting, size in ((trim_threshold, 2**28), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(setting, size)
-
-
 def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Iterator[list[Record]]:
     """Records, a batch at a time. For a GPU the workers only prepare inputs; on a CPU each takes whole batches on one
     thread, which scales far better than threads inside small operations.
     """
     on_cpu, threads, evaluate = device.type == "cpu", torch.get_num_threads(), Evaluator(sweep, device)
     batch_size = sweep.batch_size or (25 if sweep.trials else 2 if on_cpu else 32)
-    inputs = Inputs(sweep)
-    # A first batch here loads the libraries and compiles the kernels once, for the workers to inherit.
-    first, rest = np.split(indices, [batch_size if on_cpu else 0])
-    if first.size:
-        yield evaluate([inputs[index] for index in first])
+    batches = [indices[start : start + batch_size].tolist() for start in range(0, len(indices), batch_size)]
+    if on_cpu:  # a first batch here loads the libraries and compiles the kernels once, for the workers to inherit
+        yield evaluate.from_scratch(batches.pop(0))
     workers = sweep.workers
     if workers is None:
-        workers = min(threads, len(rest) // batch_size)
+        workers = min(threads, len(batches))
         workers = 0 if on_cpu and workers == 1 else workers
-    loader = DataLoader(
-        inputs,
-        batch_size,
-        sampler=rest,
-        num_workers=workers,
-        worker_init_fn=_spare_page_faults,
-        collate_fn=evaluate if on_cpu else list,
-        # The platform's own way to start a process: inside a joblib job the default is one that torch cannot use.
-        multiprocessing_context=multiprocessing.get_all_start_methods()[0] if workers else None,
-    )
-    yield from loader if on_cpu else map(evaluate, loader)
+    if on_cpu:
+        yield from prepared(evaluate.from_scratch, batches, workers)
+    else:
+        yield from map(evaluate, prepared(partial(_inputs, sweep), batches, workers))
 
 
 def run_job(sweep: Sweep) -> None:

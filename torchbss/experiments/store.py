@@ -36,7 +36,7 @@ SCHEMAS = {
 
 @cache
 def versions() -> dict[str, str]:
-    return {name: version(name) for name in ("torchbss", "torch", "torchaudio", "numpy", "pyroomacoustics")}
+    return {name: version(name) for name in ("torchbss", "torch", "numpy", "pyroomacoustics")}
 
 
 def cell_name(identity: dict[str, Any]) -> str:

@@ -12,14 +12,15 @@ import torch
 from fast_bss_eval.torch import si_sdr_loss, si_sdr_pit_loss
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 import torchbss
+from torchbss.core.devices import choose_device
 from torchbss.experiments import training_checkpoints as checkpoints
 from torchbss.experiments.files import atomic
+from torchbss.experiments.loading import prepared
 from torchbss.experiments.metrics import score, usable
-from torchbss.experiments.scenes import Batch, Scenes
+from torchbss.experiments.scenes import Batch, Scenes, changes
 from torchbss.experiments.training_config import Training
 
 CLAMP_DB = 50
@@ -54,8 +55,7 @@ class Trainer:
 
     def __init__(self, settings: Training) -> None:
         self.settings, self.path = settings, Path(settings.out).expanduser() / "checkpoint.pt"
-        automatic = "cuda" if torch.cuda.is_available() else "cpu"
-        self.device = torch.device(automatic if settings.device == "auto" else settings.device)
+        self.device = choose_device(None if settings.device == "auto" else settings.device)
         self.train_scenes, self.test_scenes = settings.split()
         self.identity = settings.identity()
         self.part = settings.untrained().to(self.device)
@@ -73,7 +73,9 @@ class Trainer:
             self._resume(checkpoints.read(self.path))
 
     def _resume(self, saved: dict[str, Any]) -> None:
-        if changed := [name for name, value in saved["settings"].items() if self.identity.get(name) != value]:
+        # A setting that the checkpoint does not know was then as its default is.
+        before = {name: None for name in changes(self.settings) if name in self.identity} | saved["settings"]
+        if changed := [name for name, value in before.items() if self.identity.get(name) != value]:
             raise ValueError(f"{self.path} was trained with another {', '.join(changed)}; give this run its own out=")
         self.part.load_state_dict(saved["state_dict"])
         self.optimiser.load_state_dict(saved["optimiser"])
@@ -86,13 +88,9 @@ class Trainer:
         checkpoints.write(self.path, part | state | progress)
 
     def _batches(self, scenes: Scenes, indices: Iterable[list[int]]) -> Iterator[Batch]:
-        loader: Any = DataLoader(
-            scenes,  # type: ignore[arg-type]
-            batch_sampler=indices,
-            num_workers=self.settings.workers,
-            collate_fn=list,
+        return (
+            scenes.mix(items, self.device) for items in prepared(scenes.ingredients, indices, self.settings.workers)
         )
-        return (scenes.mix(items, self.device) for items in loader)
 
     def _picks(self, step: int) -> list[int]:
         settings = self.settings

@@ -1,6 +1,8 @@
 """The typed settings of a training run, and the scenes and separators that they describe."""
 
 from dataclasses import asdict, dataclass, field, fields, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,12 @@ import torchbss
 from torchbss.core.options import one_of, whole_number
 from torchbss.experiments.corpus import Corpus
 from torchbss.experiments.files import digest, fingerprint
+from torchbss.experiments.noise import Noise
 from torchbss.experiments.ranges import bounds
 from torchbss.experiments.scenes import Scenes
 
 PARTS = ("network", "prior")
-FREE_ON_RESUME = ("steps", "n_test", "out", "cache", "device", "workers", "checkpoint_every")
+FREE_ON_RESUME = ("steps", "n_test", "out", "cache", "cache_gb", "device", "workers", "checkpoint_every")
 
 
 @dataclass
@@ -27,6 +30,18 @@ class Talkers(Corpus):
     def talkers(self, at_least: int) -> list:
         everyone = super().talkers(at_least)
         return [everyone[index] for index in self.chosen]
+
+
+@dataclass
+class Noises(Noise):
+    """Some of a folder's noises."""
+
+    chosen: list[int] = field(default_factory=list)
+
+    @cached_property
+    def files(self) -> list[Path]:
+        everything = super().files
+        return [everything[index] for index in self.chosen]
 
 
 @dataclass
@@ -65,7 +80,7 @@ class Training(Scenes):
             raise ValueError("a prior needs the true array.positions and the believed part_options.mic_positions")
 
     def split(self) -> tuple[Scenes, Scenes]:
-        """Training and test scenes. They share no talker and, unless the room is fixed or measured, no room."""
+        """Training and test scenes. They share no talker and, if there are several, no room and no noise."""
         self.check()
         count = len(self.corpus.talkers(self.n_sources))
         n_held = max(round(self.held_out * count), self.n_sources)
@@ -77,11 +92,18 @@ class Training(Scenes):
             replace(both, seed=2 * self.seed + stream, corpus=Talkers(self.corpus.path, chosen.tolist()))
             for stream, chosen in enumerate((kept, held))
         )
+        if len(self.noise.files) > 1:
+            order = np.random.default_rng(self.seed).permutation(len(self.noise.files)).tolist()
+            n_held = min(max(round(self.held_out * len(order)), 1), len(order) - 1)
+            train.noise = Noises(**asdict(self.noise), chosen=order[n_held:])
+            test.noise = Noises(**asdict(self.noise), chosen=order[:n_held])
         return train, test
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint. The audio counts, and not where it lies."""
         settings = {name: value for name, value in asdict(self).items() if name not in FREE_ON_RESUME}
+        if self.noise.files:
+            settings["noise"]["path"] = digest([fingerprint(path) for path in self.noise.files])
         return settings | {"corpus": digest([fingerprint(path) for path in self.corpus.files])}
 
     def layer(self, part: nn.Module | str, **changes: Any) -> torchbss.Separator:

@@ -1,0 +1,53 @@
+"""Worker processes that prepare batches, for sweeps and for training."""
+
+import ctypes
+import gc
+import multiprocessing
+import pickle
+import platform
+import signal
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+# What Submitit listens to for a time limit or preemption: the first of these in old versions.
+REQUEUE_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+
+
+def prepared(make: Callable[[list[int]], Any], batches: Iterable[list[int]], workers: int) -> Iterator[Any]:
+    """`make` of each batch of scene numbers, in order, from so many processes or with 0 from this one."""
+    if not workers:
+        return map(make, batches)
+    loader: Any = DataLoader(
+        _Pickled(make),  # type: ignore[arg-type]
+        batch_size=None,
+        sampler=batches,
+        num_workers=workers,
+        worker_init_fn=_start_worker,
+        collate_fn=bytes,
+        # The platform's own way to start a process: inside a joblib job the default is one that torch cannot use.
+        multiprocessing_context=multiprocessing.get_all_start_methods()[0],
+    )
+    return map(pickle.loads, loader)
+
+
+class _Pickled:
+    """Bytes go through a pipe, where each tensor would hold a file descriptor and shared memory."""
+
+    def __init__(self, make: Callable[[list[int]], Any]) -> None:
+        self.make = make
+
+    def __getitem__(self, indices: list[int]) -> bytes:
+        return pickle.dumps(self.make(indices), pickle.HIGHEST_PROTOCOL)
+
+
+def _start_worker(worker: int) -> None:
+    for number in REQUEUE_SIGNALS:  # the inherited handler would requeue the job once more from every worker
+        signal.signal(number, signal.SIG_IGN)
+    # A worker would spend a fifth of its time on fresh pages: for freed buffers, and for the parent's objects.
+    gc.freeze()
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        for setting, size in ((trim_threshold, 2**28), (mmap_threshold, 2**25)):
+            ctypes.CDLL(None).mallopt(setting, size)
