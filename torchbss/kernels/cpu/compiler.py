@@ -14,6 +14,10 @@ import numpy as np
 import torch
 
 from torchbss.kernels.cpu import threads
+from torchbss.kernels.cpu.cache import KernelCache
+
+if numba.config.DISABLE_JIT:  # the automatic choice then falls back to plain torch
+    raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels only exist as machine code")
 
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -31,7 +35,8 @@ def _source_digest() -> str:
 
 @cache
 def _announce() -> None:
-    print("torchbss: compiling CPU kernels for this kind of input (once a machine) ...", file=sys.stderr, flush=True)
+    with suppress(OSError):  # a job's log may be on the disk that is full
+        print("torchbss: compiling CPU kernels for this kind of input (once a machine) ...", file=sys.stderr)
 
 
 def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
@@ -58,8 +63,8 @@ def _reads(function: Any, constants: dict[str, Any]) -> bool:
 @cache
 def compiled(function: Any, **constants: Any) -> Callable[..., None]:
     kernel: Any = numba.njit(nogil=True, **_OPTIONS)(_with_constants(function, constants))
-    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
-        kernel.enable_caching()
+    with suppress(RuntimeError, OSError):  # no folder is writable, so each process compiles for itself
+        kernel._cache = KernelCache(kernel.py_func)
     build = kernel._compiler.compile
     kernel._compiler.compile = lambda *signature: (_announce(), build(*signature))[1]
     return kernel
