@@ -1,4 +1,4 @@
-"""Microphone positions from a shorthand, or from a YAML, JSON or CSV file."""
+"""Microphone positions from a shorthand, or from a YAML, JSON or CSV file. What is not understood is refused."""
 
 import csv
 import json
@@ -10,20 +10,20 @@ import numpy as np
 import yaml
 
 METRES_PER_UNIT = {"m": 1.0, "cm": 0.01, "mm": 0.001, "in": 0.0254}
-MAX_FILE_BYTES = 100_000
-MAX_MICROPHONES = 1000
+MAX_FILE_BYTES, MAX_MICROPHONES = 100_000, 1000
 # With no unit stated, an array beyond either size was more likely measured in centimetres or millimetres.
 LIKELY_SPACING, LIKELY_WIDTH = 0.45, 1.9
+NARROWEST = 0.002
 
-_UNIT = r"m|cm|mm|in|inch|inches|(?:centi|milli)?met(?:re|er)s?"
-_LENGTH = re.compile(rf"([+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*({_UNIT})?")
-_AXIS = re.compile(r"(?:(?:mic|pos|position|coord)[ _.]*)?([xyz])(?:[ _]*pos(?:ition)?)?(?:[\W_]+(?:in )?(\w*)\W*)?")
-_POSITIONS = re.compile(rf"(?:(?:mic|microphone)?.?(?:positions?|coordinates)|mics|microphones|array)(?:_({_UNIT}))?")
-_CHANNEL = re.compile(r"(?:ch|channel|mic|microphone)")
-_UNIT_NOTE = re.compile(rf"\b(?:units?\W+|in )({_UNIT})\b|[(\[]({_UNIT})[)\]]")
-_COMMENT = re.compile(r"(^|\s)#(?![,;\t]|n/a|name\?|[\w/]+!).*")  # neither a column named # nor a spreadsheet's #REF!
+_UNIT = r"m|cm|mm|inch(?:es)?|(?:centi|milli)?met(?:re|er)s?|ft|feet|dm"  # the last three to be refused
+_LENGTH = re.compile(rf"([+-]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[+-]?\d{{1,2}})?)\s*({_UNIT}|in)?")
+_AXIS = re.compile(r"([xyz]|height)(?:[\W_]+(?:in )?(\w+)\W*)?")
+_CHANNEL = re.compile(r"(ch|channel|mic|microphone)[\W_]*(?:no|number|id|index)?\W*")
+_MICROPHONES = re.compile(rf"(?:mic_positions|microphones|mics|positions)(?:_({_UNIT}|in))?")
+_HEADER = re.compile(r"# (?:(?:[xyz]|mic|channel)(?:_\w+| ?[(\[]\w+[)\]])?(?:[\s,;]+|$)){2,}")  # as NumPy writes one
+_COMMENT = re.compile(r"^\s*#(?![,;\t]|n/a|name\?|[\w/]+!).*|(?<!mic)\s#\s.*")  # neither a column # nor a cell's #REF!
 
-Coordinate = tuple[float, str | None]  # a number and its unit, if one was stated
+Rows = dict[str, dict[str, Any]]  # for each microphone's place in the file, its cells by their column's name
 
 
 def read_array(description: str | Path, unit: str | None = None) -> np.ndarray:
@@ -36,28 +36,23 @@ def read_array(description: str | Path, unit: str | None = None) -> np.ndarray:
     array([-0.05,  0.  ,  0.05])
     """
     try:
-        if re.match(r"(line|circle)\s*:", str(description), re.IGNORECASE):
-            rows = _shorthand(str(description))
-        else:
-            rows = _file(Path(description))
-        return _in_metres(rows, unit and _unit(unit))
+        is_shorthand = re.match(r"(line|circle)\s*:", str(description), re.IGNORECASE)
+        return _positions(*(_shorthand(str(description)) if is_shorthand else _file(Path(description))), unit)
     except (ValueError, yaml.YAMLError, csv.Error, RecursionError) as error:
         raise ValueError(f"array {description}: {' '.join(str(error).split())}") from None
 
 
-def _shorthand(text: str) -> list[list[Coordinate]]:
-    match = re.fullmatch(r"(line|circle)\s*:\s*(\d+)\s*:([^:]+)", text.lower())
-    if not match:
-        raise ValueError("write line:COUNT:SPACING or circle:COUNT:RADIUS, such as line:4:5cm")
-    count, (size, unit) = int(match[2]), _coordinate(match[3])
-    if not 2 <= count <= MAX_MICROPHONES or size <= 0:
-        raise ValueError(f"the count must be from 2 to {MAX_MICROPHONES}, and the size above zero")
-    steps = np.arange(count)
-    points = size * (steps - steps.mean() if match[1] == "line" else np.exp(2j * np.pi * steps / count))
-    return [[(point.real, unit), (point.imag, unit)] for point in points]
+def _shorthand(text: str) -> tuple[Rows, list[str]]:
+    match = re.fullmatch(rf"(line|circle)\s*:\s*(\d+)\s*:\s*{_LENGTH.pattern}\s*", text.lower())
+    if not match or not 2 <= int(match[2]) <= MAX_MICROPHONES or (size := float(match[3].replace(",", "."))) <= 0:
+        raise ValueError("write line:COUNT:SPACING or circle:COUNT:RADIUS, such as line:4:5cm, for 2 or more")
+    steps = np.arange(int(match[2]))
+    points = size * (steps - steps.mean() if match[1] == "line" else np.exp(2j * np.pi * steps / len(steps)))
+    return {str(k): {"x": str(point.real), "y": str(point.imag)} for k, point in enumerate(points)}, [match[4]]
 
 
-def _file(path: Path) -> list[list[Coordinate]]:
+def _file(path: Path) -> tuple[Rows, list[str]]:
+    """The microphones, and the units that the file states for all of them."""
     if not path.is_file():
         raise ValueError("no such file, and not a shorthand such as line:4:5cm or circle:6:4cm")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -65,174 +60,156 @@ def _file(path: Path) -> list[list[Coordinate]]:
     data = path.read_bytes()
     # Only digits and a few English words matter, so a label in a legacy code page does no harm.
     text = data.decode(json.detect_encoding(data), errors="replace").replace("\N{MINUS SIGN}", "-").lower()
-    if path.suffix.lower() in (".yaml", ".yml", ".json"):
-        # YAML includes JSON but for tabs. This loader leaves all values as text: YAML would read 010 as octal.
-        return _document(yaml.load(text.expandtabs(2), _TextLoader))
-    return _table(text.splitlines())
+    if path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        return _table(text.splitlines())
+    # YAML includes JSON but for tabs. Its nodes keep repeated keys, and values as text: it would read 010 as octal.
+    rows, units = _document(_plain(yaml.compose(text.expandtabs(2), yaml.BaseLoader)))
+    return rows, units + _units_in(re.findall(r"(?:^|\s)#.*", text))
 
 
-class _TextLoader(yaml.BaseLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        mapping = super().construct_mapping(node, deep)
-        if len(mapping) < len(node.value):
-            raise ValueError(f"a name is used twice from line {node.start_mark.line + 1} on")
-        return mapping
+def _plain(node: Any) -> Any:
+    if isinstance(node, yaml.MappingNode):
+        return _named([str(key.value) for key, _ in node.value], [_plain(value) for _, value in node.value])
+    return list(map(_plain, node.value)) if isinstance(node, yaml.SequenceNode) else node and node.value.strip()
 
 
-def _document(node: Any, unit: str | None = None) -> list[list[Coordinate]]:
-    """A list or a mapping of microphones, or lists named x, y and z; any of them may stand under a known key."""
+def _named(names: list[str], values: list) -> dict[str, Any]:
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise ValueError(f"{twice[0]!r} is used twice")
+    return dict(zip(names, values, strict=False))
+
+
+def _document(node: Any) -> tuple[Rows, list[str]]:
+    units = []
     if isinstance(node, dict):
-        node, unit = _take_unit(node, unit)
-        named = [match for key in node if (match := _POSITIONS.fullmatch(key)) and not isinstance(node[key], str)]
-        if len(named) == 1:
-            return _document(node[named[0][0]], _agreed(unit, named[0][1]))
-        columns = {key: value for key, value in node.items() if _AXIS.fullmatch(key) and isinstance(value, list)}
-        if len({len(column) for column in columns.values()}) > 1:
-            raise ValueError("the lists of x, y and z differ in length")
-        if columns:
-            node = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-        elif all(numbers := [re.fullmatch(r"\D*(\d+)", key) for key in node]):
-            node = _sorted_by([number[1] for number in numbers if number], list(node.values()))
-        elif all(isinstance(value, list | dict) for value in node.values()):
-            node = list(node.values())
+        units = [node.pop(key) for key in ("unit", "units") if key in node]
+        if key := next(filter(None, map(_MICROPHONES.fullmatch, node)), None):
+            units, node, others = [*units, key[1]], node.pop(key[0]), node
+        else:
+            axes = {name: node.pop(name) for name in list(node) if isinstance(node[name], list)}
+            if len(set(map(len, axes.values()))) != 1 or not any(map(_AXIS.fullmatch, axes)):
+                raise ValueError("expected the key mic_positions, or lists x, y and maybe z of one length")
+            node, others = [_named(list(axes), list(row)) for row in zip(*axes.values(), strict=True)], node
+        if not any(units) and (unknown := sorted(set(others) - {"name", "description", "comment"})):
+            raise ValueError(f"{unknown[0]!r} is not understood, and may change the scale: remove it or add a unit")
     if not isinstance(node, list):
         raise ValueError("expected a list of [x, y, z], alone or under the key mic_positions")
-    return _microphones({f"microphone {index}": entry for index, entry in enumerate(node)}, unit)
+    return {f"microphone {k}": row if isinstance(row, dict) else _bare(row) for k, row in enumerate(node)}, units
 
 
-def _table(lines: list[str]) -> list[list[Coordinate]]:
+def _bare(cells: Any) -> dict[str, Any]:
+    if not isinstance(cells, list) or len(cells) not in (2, 3):
+        raise ValueError(f"expected x, y and maybe z with one microphone a row, or else a header, not {cells!s:.60}")
+    return _named(list("xyz"), cells)
+
+
+def _table(lines: list[str]) -> tuple[Rows, list[str]]:
     """Rows under a header that names x and y, or rows of bare numbers. Titles and comments may state a unit."""
-    uncommented = {f"line {index + 1}": _COMMENT.sub("", line) for index, line in enumerate(lines)}
-    filled = {place: line for place, line in uncommented.items() if line.strip(' ,;|\t"')}
-    numeric = [line for line in filled.values() if len(re.findall(r"\d+", line)) > 1] or [""]
-    delimiter = next((mark for mark in ";\t|," if sum(mark in line for line in numeric) > len(numeric) / 2), " ")
-    rows: dict[str, Any] = {}
-    for place, line in filled.items():
-        spaced = re.split(r"\s+(?![(\[])", line.strip())  # x (mm) is one cell
-        cells = spaced if delimiter == " " else next(csv.reader([line], delimiter=delimiter))
-        rows[place] = [cell.strip().strip('"') for cell in cells]
-
-    axes = [{match[1] for cell in row if (match := _AXIS.fullmatch(cell))} for row in rows.values()]
-    header = next((index for index, named in enumerate(axes) if {"x", "y"} <= named), None)
-    rows = _bare_rows(rows) if header is None else _named_rows(dict(list(rows.items())[header:]))
-    notes = [line for index, line in enumerate(lines) if f"line {index + 1}" not in rows]
-    return _microphones(rows, _agreed(*(a or b for line in notes for a, b in _UNIT_NOTE.findall(line))))
-
-
-def _named_rows(rows: dict[str, list[str]]) -> dict[str, dict[str, str]]:
-    """The cells under a header, which is the first row, by their column's name. A row of units may follow it."""
-    header = names = next(iter(rows.values()))
-    axes = {column: match[1] for column, name in enumerate(header) if (match := _AXIS.fullmatch(name))}
-    if len(set(axes.values())) < len(axes):
-        raise ValueError("the header names an axis twice")
-    named: dict[str, dict[str, str]] = {}
-    for place, row in rows.items():
-        if any(row[len(header) :]):
-            raise ValueError(f"{place} has more cells than the header; write decimals with a point, as in 0.05")
-        row = (row + [""] * len(header))[: len(header)]
-        if not named and all(re.fullmatch(_UNIT, row[column].strip("()[]")) for column in axes):
-            names = [f"{axes[column]} {row[column]}" if column in axes else name for column, name in enumerate(header)]
-        elif row != header:
-            named[place] = dict(zip(names, row, strict=True))
-    return named
-
-
-def _bare_rows(rows: dict[str, list[str]]) -> dict[str, list[str]]:
-    """Without a header: drop titles, empty columns, and a first column that names or counts the microphones."""
-    numbers = {
-        place: [cell for cell in row if _LENGTH.fullmatch(cell.replace(",", "."))] for place, row in rows.items()
-    }
-    body = [place for place in rows if len(numbers[place]) > 1]
+    kept = [line.removeprefix("# ") if _HEADER.fullmatch(line) else _COMMENT.sub("", line) for line in lines]
+    delimiter = max(";\t,", key=lambda mark: sum(mark in line for line in kept))
+    spaced = (re.split(r"\s+(?![(\[])", line.strip()) for line in kept)  # x (mm) is one cell
+    cells = csv.reader(kept, delimiter=delimiter) if delimiter in "".join(kept) else spaced
+    rows = {k: row for k, raw in enumerate(cells) if any(row := [cell.strip() for cell in raw])}
+    headers = [k for k, row in rows.items() if {"x", "y"} <= {axis[1] for axis in map(_AXIS.fullmatch, row) if axis}]
+    titles = [k for k, row in rows.items() if sum(map(bool, row)) == 1 and not any(map(_LENGTH.fullmatch, row))]
+    first = min(headers or set(rows) - set(titles), default=len(lines))
+    if headers and all(re.fullmatch(rf"\W*({_UNIT}|in)?\W*", cell) for cell in rows.get(first + 1, ["no units"])):
+        pairs = zip(rows[first], rows.pop(first + 1) + [""] * len(rows[first]), strict=False)
+        rows[first] = [f"{name} {unit}".strip() for name, unit in pairs]
+    notes = [line if k < first else line[len(kept[k]) :] for k, line in enumerate(lines) if k not in headers]
+    body = {f"line {k + 1}": row for k, row in rows.items() if k >= first and not (headers and row == rows[first])}
     if not body:
         raise ValueError("no rows of x, y and z were found")
-    start = list(rows).index(body[0])
-    titles, lines = list(rows.values())[:start], list(rows.items())[start:]
-    if titles and sum(map(bool, titles[-1])) >= len(numbers[body[0]]):
-        raise ValueError(f"the header must name the columns x, y and z, not {', '.join(titles[-1])}")
-    used = sorted({column for _, row in lines for column, cell in enumerate(row) if cell})
-    rows = {place: row[used[0] : used[-1] + 1] for place, row in lines}
-    firsts = ["".join(row[:1]) for row in rows.values()]
-    counts = firsts in ([str(start + index) for index in range(len(rows))] for start in (0, 1))
-    if counts and len(used) == 3:
+    names = rows[first] if headers else _unnamed_columns(list(body.values()))
+    if long := [place for place, row in body.items() if any(row[len(names) :])]:
+        raise ValueError(f"{long[0]} has more cells than the header; write decimals with a point, as in 0.05")
+    return {place: _named(names, row + [""] * len(names)) for place, row in body.items()}, _units_in(notes)
+
+
+def _unnamed_columns(rows: list[list[str]]) -> list[str]:
+    if not any(map(_LENGTH.fullmatch, rows[0])):
+        raise ValueError(f"the header must name the columns x, y and z, not {', '.join(rows[0])}")
+    used = [column for column, cell in enumerate(max(rows, key=lambda row: sum(map(bool, row)))) if cell]
+    if len(used) == 3 and {row[0] for row in rows} in ({str(k + one) for k in range(len(rows))} for one in (0, 1)):
         raise ValueError("the first column may be x or a microphone's number: add a header, such as x,y,z or mic,x,y")
-    labels = not any(_LENGTH.match(first) for first in firsts)
-    return {place: row[1:] for place, row in rows.items()} if labels or (counts and len(used) == 4) else rows
+    return [""] * used[0] + list(_bare((rows[0] + [""] * 3)[used[0] : used[-1] + 1]))
 
 
-def _microphones(entries: dict[str, Any], unit: str | None) -> list[list[Coordinate]]:
-    """One row an entry, in the order of their channel numbers if all have one."""
-    rows, channels = [], []
-    for place, entry in entries.items():
-        try:
-            rows.append(_position(entry, unit))
-        except ValueError as error:
-            raise ValueError(f"{place}: {error}") from None
-        if isinstance(entry, dict):
-            numbered = sorted(key for key in entry if _CHANNEL.fullmatch(key) and str(entry[key]).isdecimal())
-            channels += [entry[key] for key in numbered[:1]]
-    return _sorted_by(channels, rows) if len(channels) == len(rows) else rows
+def _units_in(notes: list[str]) -> list[str]:
+    """The units that comments name, but for those of a length such as '2 m from the wall'."""
+    text = re.sub(rf"\d[ -]*({_UNIT})\b", "", "\n".join(notes))
+    return re.findall(rf"(?<![^\W_])(?<!['.])(?:{_UNIT}|(?<=[(\[])in(?=[)\]])|(?<=[:=] )in$)\b", text, re.MULTILINE)
 
 
-def _position(entry: Any, unit: str | None) -> list[Coordinate]:
-    if isinstance(entry, dict):
-        entry, unit = _take_unit(entry, unit)
-        axes = {m[1]: _coordinate(entry[key], _agreed(unit, m[2])) for key in entry if (m := _AXIS.fullmatch(key))}
-        if {"x", "y"} <= set(axes):
-            return [axes[axis] for axis in sorted(axes)]
-        nested = [key for key in entry if key in ("position", "pos", "xyz", "coordinates") or len(entry) == 1]
-        if len(nested) != 1:
-            raise ValueError("x or y is missing")
-        return _position(entry[nested[0]], unit)
-    if not isinstance(entry, list) or len(entry) not in (2, 3):
-        raise ValueError("expected x, y and maybe z, with one microphone a row and a point in decimals")
-    return [_coordinate(value, unit) for value in entry]
-
-
-def _coordinate(value: Any, unit: str | None = None) -> Coordinate:
-    match = _LENGTH.fullmatch(value.strip().replace(",", ".")) if isinstance(value, str) else None
-    if not match or not np.isfinite(float(match[1])):
-        raise ValueError(f"{value!r} is not a length" if value and isinstance(value, str) else "a number is missing")
-    return float(match[1]), _unit(match[2]) if match[2] else unit
-
-
-def _sorted_by(numbers: list[str], rows: list) -> list:
-    if len(set(map(int, numbers))) < len(numbers):
-        raise ValueError("two microphones have the same number")
-    return [rows[index] for index in np.argsort(list(map(int, numbers)))]
-
-
-def _take_unit(mapping: dict, outer: str | None) -> tuple[dict, str | None]:
-    rest = {key: value for key, value in mapping.items() if key not in ("unit", "units")}
-    return rest, _agreed(outer, mapping.get("unit"), mapping.get("units"))
-
-
-def _agreed(*names: str | None) -> str | None:
-    units = {_unit(name) for name in names if name}
-    if len(units) > 1:
-        raise ValueError(f"the unit is given as both {' and '.join(sorted(units))}")
-    return units.pop() if units else None
-
-
-def _unit(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch(_UNIT, name):
-        raise ValueError(f"the unit must be one of {', '.join(METRES_PER_UNIT)}")
-    return {"me": "m", "ce": "cm", "mi": "mm"}.get(name[:2], name[:2])
-
-
-def _in_metres(rows: list[list[Coordinate]], unit: str | None) -> np.ndarray:
+def _positions(rows: Rows, stated: list[str], default: str | None) -> np.ndarray:
     if not 2 <= len(rows) <= MAX_MICROPHONES:
         raise ValueError(f"an array has from 2 to {MAX_MICROPHONES} microphones, and this has {len(rows)}")
-    if len(set(map(len, rows))) > 1:
+    _check_separators([str(cell) for row in rows.values() for name, cell in row.items() if _AXIS.fullmatch(name)])
+    points = []
+    for index, (place, row) in enumerate(rows.items()):
+        try:
+            points.append(_point(row, index, _agreed(*stated)))
+        except ValueError as error:
+            raise ValueError(f"{place}: {error}") from None
+    if len(set(map(len, points))) > 1:
         raise ValueError("some microphones have a z and others have none")
-    stated = {own for row in rows for value, own in row if value}
-    if None in stated and len(stated) > 1 and not unit:
+    units, default = {unit for point in points for value, unit in point if value}, _agreed(default)
+    if None in units and len(units) > 1 and not default:
         raise ValueError("some lengths have a unit and others have none")
-    positions = np.array([[value * METRES_PER_UNIT[own or unit or "m"] for value, own in row] for row in rows])
-    distances = np.linalg.norm(positions[:, None] - positions, axis=-1)
+    metres = np.array([[value * METRES_PER_UNIT[unit or default or "m"] for value, unit in point] for point in points])
+    distances = np.linalg.norm(metres[:, None] - metres, axis=-1)
     spacing, width = distances[distances > 0].min(initial=distances.max()), distances.max()
-    if None in stated and not unit and (spacing > LIKELY_SPACING or width > LIKELY_WIDTH):
+    if None in units and not default and (spacing > LIKELY_SPACING or width > LIKELY_WIDTH):
         raise ValueError(
             f"in metres it would be {width:.4g} m across, so these look like centimetres or millimetres: "
             "state the unit, in the array or with --unit cm, mm or m"
         )
-    return np.pad(positions, ((0, 0), (0, 3 - positions.shape[1])))
+    if 0 < width < NARROWEST:
+        raise ValueError(f"it would be only {1000 * width:.2g} mm across: is the unit right?")
+    return np.pad(metres, ((0, 0), (0, 3 - metres.shape[1])))[_channel_order(list(rows.values()))]
+
+
+def _check_separators(cells: list[str]) -> None:
+    """A mark before exactly three digits may part thousands, unless another number shows that it parts decimals."""
+    for mark, other in (",.", ".,"):
+        marked = [cell for cell in cells if mark in cell]
+        doubted = mark == "," or any(other in cell or re.fullmatch(r"-?[1-9]\d\d", cell) for cell in cells)
+        if marked and doubted and all(re.match(r"[+-]?[1-9]\d{0,2}[.,]\d{3}(?!\d)", cell) for cell in marked):
+            raise ValueError(f"the mark in {marked[0]!r} may part thousands or decimals: use only a decimal point")
+
+
+def _point(row: dict[str, Any], index: int, unit: str | None) -> list[tuple[float, str | None]]:
+    """Each coordinate with its unit, if one is stated. Other columns may hold words, or count the rows."""
+    axes, unit = [], _agreed(unit, row.get("unit"), row.get("units"))
+    for name, cell in row.items():
+        length = _LENGTH.fullmatch(cell.strip()) if isinstance(cell, str) else None
+        counts = re.fullmatch(r"\W*(id|index|no|nr|number)?\W*", name) and cell in (f"{index}", f"{index + 1}")
+        if axis := _AXIS.fullmatch(name):
+            if not length:
+                raise ValueError(f"{cell!r:.60} is not a length" if cell else "a number is missing")
+            value = float(length[1].replace(",", "."))
+            axes.append((axis[1].replace("height", "z"), value, _agreed(length[2]) or _agreed(unit, axis[2])))
+        elif (length or not isinstance(cell, str)) and not _CHANNEL.fullmatch(name) and not counts:
+            raise ValueError(f"{name!r} is not understood: numbers must stand under x, y, z or channel")
+    if (found := sorted(axis for axis, *_ in axes)) not in (["x", "y"], ["x", "y", "z"]):
+        raise ValueError(f"expected x, y and maybe z, none of them twice, and found {', '.join(found) or 'none'}")
+    return [(value, own) for _, value, own in sorted(axes)]
+
+
+def _channel_order(rows: list[dict[str, Any]]) -> np.ndarray:
+    for name in sorted({name for row in rows for name in row if _CHANNEL.fullmatch(name)}):  # channel before mic
+        matches = [re.fullmatch(r"\D*(\d+)(?:[.,]0+)?", str(row.get(name))) for row in rows]
+        if numbers := [int(match[1]) for match in matches if match]:
+            if len(set(numbers)) < len(rows):
+                raise ValueError(f"under {name!r}, two microphones have the same number or one has none")
+            return np.argsort(numbers)
+    return np.arange(len(rows))
+
+
+def _agreed(*names: Any) -> str | None:
+    if unknown := [name for name in names if name and not re.fullmatch(rf"(?![fd])({_UNIT}|in)", str(name))]:
+        raise ValueError(f"the unit must be one of {', '.join(METRES_PER_UNIT)}, not {unknown[0]!r:.60}")
+    units = {{"me": "m", "ce": "cm", "mi": "mm"}.get(name[:2], name[:2]) for name in names if name}
+    if len(units) > 1:
+        raise ValueError(f"the unit is given as both {' and '.join(sorted(units))}")
+    return units.pop() if units else None
