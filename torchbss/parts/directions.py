@@ -11,6 +11,8 @@ from torchbss.parts.assignment import Assigner
 
 GRID_STEP = 2.0  # degrees
 ELEVATIONS = (0.0, 20.0, 35.0, 50.0)  # a talker above a flat array has shorter delays than any in its plane
+ALL_ELEVATIONS = (0.0, 15.0, -15.0, 30.0, -30.0, 45.0, -45.0, 60.0, -60.0, 75.0, -75.0)
+FLAT = 0.05  # an array's height over its width
 FRAME_SECONDS = 0.032
 OVERSAMPLING = 16  # of the delays
 HIGHEST_SPEECH = 8000.0  # hertz
@@ -40,8 +42,10 @@ class DirectionFinder(nn.Module):
         positions = geometry.check_positions(mic_positions).detach().cpu()
         first, span = geometry.visible_span(positions)
         azimuths = first + torch.arange(0, min(span + GRID_STEP, 360), GRID_STEP)
-        elevations = ELEVATIONS if span == 360 else ELEVATIONS[:1]
+        is_flat = positions[:, 2].max() - positions[:, 2].min() <= FLAT * geometry.spacings(positions).max()
+        elevations = (ELEVATIONS if span == 360 else ELEVATIONS[:1]) if is_flat else ALL_ELEVATIONS
         self.sample_rate = sample_rate
+        self.named_elevations = ELEVATIONS[:1] if is_flat else ALL_ELEVATIONS  # that an azimuth alone may stand for
         self.positions = nn.Buffer(positions, persistent=False)
         self.azimuths = nn.Buffer(azimuths.repeat(len(elevations)) % 360, persistent=False)
         leads = [geometry.lead_times(positions, azimuths.to(positions), elevation) for elevation in elevations]
@@ -112,7 +116,8 @@ class DirectionFinder(nn.Module):
         Nearness is in delays, so that directions which the array cannot tell apart count as one.
         """
         found = self._leads_at(places).float()  # squared delays vanish in half precision
-        wanted = geometry.lead_times(self.positions.to(found), azimuths.to(found)).mT
-        scores = -(wanted[..., :, None, :] - found[..., None, :, :]).square().sum(-1)
+        positions, azimuths = self.positions.to(found), azimuths.to(found)
+        wanted = torch.stack([geometry.lead_times(positions, azimuths, up).mT for up in self.named_elevations], -2)
+        scores = -(wanted[..., :, None, :, :] - found[..., None, :, None, :]).square().sum(-1).amin(-1)
         n = places.shape[-1]
         return Assigner(n, found)(pad(scores, (0, 0, 0, n - scores.shape[-2])))
