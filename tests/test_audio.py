@@ -3,6 +3,7 @@ import os
 import numpy as np
 import pytest
 import soundfile
+from scipy.signal import coherence
 
 from torchbss.io import audio
 from torchbss.io.audio import Recording, audio_files, drafts, write_rows
@@ -40,12 +41,72 @@ def test_an_mp3_is_as_long_as_what_it_holds(tmp_path):
         np.testing.assert_allclose(recording.read(0, recording.length), held, atol=1e-4)
 
 
-def test_mono_files_must_agree(tmp_path):
-    for name, length, rate in [("a", 100, 8000), ("b", 100, 8000), ("short", 99, 8000), ("fast", 100, 16000)]:
-        soundfile.write(tmp_path / f"{name}.wav", SAMPLES[int(name != "a"), :length], rate, "FLOAT")
-    with Recording([tmp_path / "a.wav", tmp_path / "b.wav"]) as recording:
-        np.testing.assert_array_equal(recording.read(0, 100), SAMPLES[:2, :100])
-    for name, cause in [("short", "length of 99"), ("fast", "rate of 16000"), ("absent", "no such file")]:
+@pytest.mark.parametrize("container", ["WAV", "WAVEX", "RF64", "AIFF", "AU"])
+def test_a_header_that_disagrees_with_the_data_is_told_in_seconds(tmp_path, container):
+    path = tmp_path / "a.dat"
+    with soundfile.SoundFile(path, "w", 10_000, 3, "PCM_24", format=container) as file:
+        file.write(SAMPLES.T)
+    whole = path.read_bytes()
+    for data, said in [
+        (whole, None),
+        (whole + b"id3 " + (9000).to_bytes(4, "little") + bytes(9000), None),
+        (whole[:-45_000], "0.50 s of the 2.00 s in its header are missing"),
+        (whole + whole[-27_000:], "0.30 s of audio past the 2.00 s"),
+    ]:
+        path.write_bytes(data)
+        with Recording([path]) as recording:
+            assert [said in note for note in recording.notes] == ([True] if said else [])
+
+
+def test_an_unfinished_header_is_not_an_empty_file(tmp_path):
+    soundfile.write(path := tmp_path / "a.wav", SAMPLES.T, 10_000, "PCM_16")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:4] + (36).to_bytes(4, "little") + whole[8:40] + bytes(4) + whole[44:])
+    with pytest.raises(ValueError, match=r"holds 2\.00 s of audio, but its header is unfinished"):
+        Recording([path])
+
+
+def tones(seconds):
+    """A sound with onsets that is known at any instant, so that no resampler has to make the test's input."""
+    rng, total = np.random.default_rng(0), np.zeros(len(seconds))
+    for start, hertz in zip(rng.uniform(-3, 75, 6000), rng.uniform(100, 3400, 6000), strict=True):
+        span = slice(*np.searchsorted(seconds, [start, start + 0.1]))
+        own = seconds[span] - start
+        total[span] += 0.05 * np.sin(10 * np.pi * own) ** 2 * np.sin(2 * np.pi * hertz * own)
+    return total
+
+
+@pytest.mark.parametrize(
+    ("seconds", "start", "end", "rate", "ppm", "said"),
+    [
+        (10, 0.4, 10, 8000, 0, "starts 0.400 s later;"),
+        (10, -2, 7, 11025, 200, "11025 Hz, starts 2.000 s earlier, ends 3.000 s earlier, runs 200 ppm fast"),
+        (70, 21.5, 72, 8000, -7, "starts 21.500 s later, ends 2.000 s later, runs 7"),
+    ],
+)
+def test_another_recorder_is_put_on_the_first_ones_timeline(tmp_path, seconds, start, end, rate, ppm, said):
+    paths = [tmp_path / "a.wav", tmp_path / "b.wav"]
+    soundfile.write(paths[0], tones(np.arange(0, seconds, 1 / 8000)), 8000, "FLOAT")
+    soundfile.write(paths[1], tones(np.arange(start, end, 1 / (rate * (1 + ppm / 1e6)))), rate, "FLOAT")
+    with Recording(paths) as recording:
+        assert said in recording.notes[0] and not recording.is_synchronous and recording.length == seconds * 8000
+        first, last = (round(8000 * time) for time in (max(start, 0) + 0.1, min(end, seconds) - 0.1))
+        a, b = recording.read(first, last)
+        hertz, alike = coherence(a, b, 8000)  # a steady delay of part of a sample may remain
+        assert alike[(hertz > 200) & (hertz < 3300)].min() > 0.99
+        np.testing.assert_allclose(recording.read(first + 777, first + 999)[1], b[777:999], atol=1e-4)
+        assert not recording.read(0, recording.length)[1, 0 if start > 0 else -1]
+
+
+def test_files_of_one_recorder_are_left_as_they_are_and_unrelated_ones_refused(tmp_path):
+    time = np.arange(0, 5, 1 / 8000)
+    signals = {"a": tones(time), "b": tones(time + 3e-4), "other": tones(time + 20)[:30_000], "dead": 0 * time}
+    for name, samples in signals.items():
+        soundfile.write(tmp_path / f"{name}.wav", samples, 8000, "FLOAT")
+    with Recording([tmp_path / f"{name}.wav" for name in ("a", "b", "dead")]) as recording:
+        np.testing.assert_allclose(recording.read(0, 40_000)[1], signals["b"], atol=1e-7)
+        assert recording.is_synchronous and len(recording.notes) == 1 and "dead.wav: has no sound" in recording.notes[0]
+    for name, cause in [("other", "no sound in common"), ("absent", "no such file")]:
         with pytest.raises(ValueError, match=f"{name}.wav.*{cause}"):
             Recording([tmp_path / "a.wav", tmp_path / f"{name}.wav"])
 

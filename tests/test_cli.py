@@ -1,9 +1,11 @@
+import hashlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,7 +70,8 @@ def outputs(stem="out/take", count=2):
 
 
 def tree(folder="out"):
-    return sorted(os.path.relpath(f"{parent}/{name}", folder) for parent, _, names in os.walk(folder) for name in names)
+    paths = (f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
+    return sorted(os.path.relpath(path, folder) for path in paths if not path.endswith(".torchbss"))
 
 
 def test_a_stereo_file_becomes_two_talkers_with_directions_and_a_picture(speech, capsys):
@@ -190,8 +193,81 @@ def test_an_input_is_never_overwritten(calls, capsys):
     np.testing.assert_array_equal(soundfile.read("take_source1.wav")[0].T, NOISE[2:])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_leaves_no_half_written_file(monkeypatch, number):
+@pytest.mark.parametrize("name", ["take_source1.wav", "take_plot.png"])
+def test_files_that_no_run_made_are_neither_removed_nor_replaced(calls, capsys, name):
+    save("take.wav")
+    save("take_source3.wav", NOISE[0])
+    assert run("take.wav -o . --overwrite") == 0
+    Path(name).write_text("edited")
+    assert run("take.wav -o . --overwrite --plot") == 1 and f"{name} is not an unchanged" in capsys.readouterr().err
+    assert run("take.wav -o . --overwrite -n 1") == 0
+    assert Path(name).read_text() == "edited" and os.path.exists("take_source3.wav")
+
+
+def test_results_of_a_namesake_stay_and_those_of_a_moved_input_go(calls, capsys):
+    save("monday/take.wav")
+    save("tuesday/take.wav", NOISE[2:])
+    assert run("monday/take.wav -o out") == 0
+    assert run("tuesday/take.wav -o out --overwrite") == 1 and "was made from" in capsys.readouterr().err
+    np.testing.assert_array_equal(outputs(), NOISE[:2])
+    os.rename("monday", "archive")
+    assert run("archive/take.wav -o out --overwrite -n 1") == 0 and tree() == ["take_source0.wav"]
+
+
+@pytest.mark.parametrize("has_receipt", [False, True])
+def test_results_of_earlier_versions_are_replaced(calls, has_receipt):
+    save("take.wav", NOISE[:3])
+    assert run("take.wav -o out") == 0
+    os.remove("out/.take.torchbss")
+    if has_receipt:
+        files = {name: hashlib.sha256(Path("out", name).read_bytes()).hexdigest() for name in tree()}
+        receipt = {"format": 1, "inputs": {os.path.realpath("take.wav"): ""}, "files": files}
+        Path("out/.take.torchbss").write_text(json.dumps(receipt))
+        save("take.wav", NOISE[:3, :500])
+    assert run("take.wav -o out --overwrite -n 1") == 0 and tree() == ["take_source0.wav"]
+
+
+@pytest.mark.parametrize("pattern", ["ZOOM_000{take}Tr{mic}", "rec_mic{mic}_take{take}", "day{take}_{mic}"])
+def test_takes_of_mono_files_get_names_of_their_own(calls, pattern):
+    for take in (1, 2):
+        names = [pattern.format(take=take, mic=mic) + ".wav" for mic in (0, 1)]
+        for name, row in zip(names, NOISE[take:], strict=False):
+            save(name, row)
+        assert run(f"{' '.join(names)} -o out") == 0
+    assert len(tree()) == 4
+
+
+def test_whatever_a_folder_holds_and_gets_no_job_is_named(calls, capsys):
+    for name in ["in/take.wav", "in/.old/take.wav", "in/copy.wav", "elsewhere/take.wav"]:
+        save(name)
+    os.rename("in/copy.wav", "in/take.bak")
+    os.symlink("../elsewhere", "in/link")
+    for name in ["film.mp4", "dump.raw", "notes.txt", "._take.wav"]:
+        Path("in", name).write_text("something")
+    assert run("in -o out") == 0
+    named = [line.split(": ")[1] for line in capsys.readouterr().err.splitlines()]
+    assert sorted(named) == ["in/.old/take.wav", "in/dump.raw", "in/film.mp4", "in/link", "in/take.bak"]
+
+
+@pytest.fixture
+def handlers():
+    """Sets a signal's handler for one test: a background job inherits an ignored SIGINT, and nohup a SIGHUP."""
+    previous = {}
+    yield lambda number, handler: previous.update({number: signal.signal(number, handler)})
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+
+
+def test_a_run_under_nohup_outlives_its_terminal(monkeypatch, handlers):
+    handlers(signal.SIGHUP, signal.SIG_IGN)
+    monkeypatch.setattr(torchbss, "separate", lambda x, *_, **__: signal.raise_signal(signal.SIGHUP) or x)
+    save("take.wav")
+    assert run("take.wav -o out") == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_stopped_run_leaves_no_half_written_file(monkeypatch, handlers, number):
+    handlers(number, signal.default_int_handler)
     remaining = iter(range(3, -1, -1))
 
     def separate(x, sample_rate, **_):

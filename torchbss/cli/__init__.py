@@ -4,11 +4,32 @@ import atexit
 import gc
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 
 from torchbss.cli.arguments import PASSED_ON, parser
 from torchbss.cli.messages import complain
+
+
+@contextmanager
+def _exit_on_signals() -> Iterator[None]:
+    """Leaving by an exception removes unfinished files. A signal that is ignored, as under nohup, stays so."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
+    def leave(number: int, _: object) -> None:
+        for other in previous:  # a closing terminal sends a second one, which would cut the removal short
+            signal.signal(other, signal.SIG_IGN)
+        sys.exit(128 + number)
+
+    previous = {number: signal.getsignal(number) for number in numbers if signal.getsignal(number) != signal.SIG_IGN}
+    try:
+        for number in previous:
+            signal.signal(number, leave)
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,12 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if argv and argv[0] in PASSED_ON:
             return import_module(PASSED_ON[argv[0]].module).main(argv[1:])
         options = vars(parser().parse_args(argv))
-        # Leaving by an exception removes unfinished files.
-        previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-        try:
+        with _exit_on_signals():
             return import_module(f"torchbss.cli.{options.pop('command')}").run(**options)
-        finally:
-            signal.signal(signal.SIGTERM, previous)
     except (ValueError, OSError) as error:
         complain(error)
         return 1

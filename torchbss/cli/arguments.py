@@ -80,7 +80,7 @@ def parser() -> ArgumentParser:
     add("--n-fft", type=int, metavar="N", help="samples a frame (default: chosen for the recording)")
     add("--n-iter", type=int, metavar="N", help="iterations (default: the method's own)")
     add("--plot", action="store_true", help="draw spectrograms and directions in NAME_plot.png")
-    add("--overwrite", action="store_true", help="replace earlier results (never an input)")
+    add("--overwrite", action="store_true", help="replace what an earlier run made from the same input")
 
     about = "simulate a room with two talkers, separate them and score the result"
     demo = commands.add_parser("demo", help=about, description=about)

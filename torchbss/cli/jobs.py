@@ -1,14 +1,15 @@
 """Which recordings the command's inputs stand for, and which files each one's results go to."""
 
+import mimetypes
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from torchbss.core.channels import MAX_CHANNELS
-from torchbss.io.audio import SOFTWARE, audio_files, open_audio
+from torchbss.io.audio import AUDIO_SUFFIXES, DRAFTS, SOFTWARE, audio_files, open_audio
 
 
 @dataclass(frozen=True)
@@ -30,25 +31,13 @@ class Job:
     def directions_name(self) -> str:
         return f"{self.stem}_directions.json"
 
-    def earlier_results(self, overwrite: bool, inputs: set[str]) -> list[Path]:
-        """The files that this job's results replace, or a ValueError if it may not. ``inputs`` holds real paths."""
-        names = [*map(self.source_name, range(MAX_CHANNELS)), self.plot_name, self.directions_name]
-        found = [self.folder / name for name in names if os.path.lexists(self.folder / name)]
-        for path in found:
-            if os.path.realpath(path) in inputs or path.is_dir():
-                kind = "a folder" if path.is_dir() else "an input"
-                raise ValueError(f"{path} is {kind} and cannot be replaced by a result; choose another output folder")
-        if found and not overwrite:
-            raise ValueError(f"{found[0]} exists; add --overwrite or choose another output folder")
-        return found
-
 
 def find_jobs(inputs: Sequence[Path], output: Path) -> list[Job]:
     """Mono files named together are one recording. Any other file is one, and a folder's tree is kept in ``output``."""
     if len(inputs) > 1:
         if missing := [path for path in inputs if not os.path.lexists(path)]:
             raise ValueError(f"{missing[0]}: no such file")
-        if all(_header(path)[0] == 1 for path in inputs):
+        if all(_channel_count(path) == 1 for path in inputs):
             return [Job(tuple(inputs), output, _shared_stem(inputs))]
     places: dict[Path, Path] = {}
     for path in inputs:
@@ -76,21 +65,48 @@ def _with_distinct_stems(places: dict[Path, Path]) -> list[Job]:
 
 
 def _shared_stem(paths: Sequence[Path]) -> str:
-    """``take1`` for take1_left.wav and take1_right.wav; the first name if they share no whole word."""
-    first = paths[0].stem
-    ends = [gap.start() for gap in re.finditer(r"[\W_]", first)]
-    shared = [first[:end] for end in ends if end and all(path.stem.startswith(first[: end + 1]) for path in paths)]
-    return shared[-1] if shared else first
+    """``take1`` for take1_left.wav and take1_right.wav. If more than a channel's label would go, the first name."""
+    matches = [re.fullmatch(r"(.+)[\W_](?:[^\W\d_]+\d{0,2}|\d{1,2})", path.stem) for path in paths]
+    stems = {match and match[1] for match in matches}
+    return (len(stems) == 1 and len({path.stem for path in paths}) > 1 and stems.pop()) or paths[0].stem
+
+
+def passed_over(folder: Path) -> Iterator[str]:
+    """A line for whatever under ``folder`` may be a recording and gets no job."""
+    taken, results = set(audio_files(folder)), 0
+    for parent, children, names in os.walk(folder):
+        children[:] = sorted(name for name in children if not name.startswith(DRAFTS))
+        for path in (Path(parent, name) for name in children):
+            if path.is_symlink():
+                yield f"{path}: passed over, as it is a link to a folder"
+        for path in (Path(parent, name) for name in sorted(names) if not name.startswith("._")):
+            kind = mimetypes.guess_type(f"a{path.suffix}")[0] or ""
+            is_media = kind.startswith(("audio", "video")) or path.suffix.lower() in AUDIO_SUFFIXES | {".raw", ".pcm"}
+            if path in taken:
+                results += _is_result(path)
+            elif any(part.startswith(".") for part in path.relative_to(folder).parts):
+                yield from [f"{path}: passed over, as it is hidden"] * is_media
+            elif _channel_count(path):
+                yield f"{path}: passed over for its ending; name it as an input"
+            elif is_media:
+                yield f"{path}: passed over, as it cannot be read; convert it to WAV or FLAC"
+    if results:
+        yield f"{folder}: passed over {results} files that torchbss wrote"
 
 
 def _is_result(path: Path) -> bool:
-    return bool(re.search(r"_source\d+\.wav$", path.name)) and _header(path)[1].startswith(SOFTWARE)
+    return path.suffix == ".wav" and written_here(path) > 0
 
 
-def _header(path: Path) -> tuple[int, str]:
-    """The channel count and the program that wrote a file. An unreadable one is reported when its turn comes."""
-    try:
-        with open_audio(path) as file:
-            return file.channels, file.software
-    except (ValueError, OSError):
-        return 0, ""
+def written_here(path: Path) -> int:
+    """The samples in a file that torchbss wrote, and 0 for any other."""
+    with suppress(ValueError, OSError), open_audio(path) as file:
+        return file.frames * file.software.startswith(SOFTWARE)
+    return 0
+
+
+def _channel_count(path: Path) -> int:
+    """An unreadable file has none, and is reported when its turn comes."""
+    with suppress(ValueError, OSError), open_audio(path) as file:
+        return file.channels
+    return 0

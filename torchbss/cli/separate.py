@@ -18,12 +18,13 @@ import torchbss
 from torchbss.arrays import read_array
 from torchbss.chunks import needs_chunks, separated_blocks
 from torchbss.cli.inspection import check_channels, faults
-from torchbss.cli.jobs import Job, find_jobs
+from torchbss.cli.jobs import Job, find_jobs, passed_over
 from torchbss.cli.messages import complain, say
+from torchbss.cli.results import Results
 from torchbss.core.channels import DEAD, MAX_CHANNELS
 from torchbss.core.devices import choose_device
 from torchbss.core.options import whole_number
-from torchbss.io.audio import Recording, drafts, write_rows
+from torchbss.io.audio import Recording, write_rows
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,8 @@ def run(
     positions = None if array is None else read_array(array, unit)
     settings = Settings(channels, positions, choose_device(device), plot, options)
 
+    for line in chain.from_iterable(passed_over(path) for path in inputs if path.is_dir()):
+        complain(line)
     jobs = find_jobs(inputs, output)
     protected = {os.path.realpath(path) for job in jobs for path in job.paths}
     protected |= {os.path.realpath(array)} if array else set()
@@ -79,9 +82,13 @@ def _separate_job(job: Job, settings: Settings, overwrite: bool, protected: set[
     with Recording(job.paths, settings.channels) as recording:
         check_channels(recording)
         positions = _positions_of(recording, settings.positions)
-        job.earlier_results(overwrite, protected)
+        results = Results(job, recording.length, overwrite, protected)
+        extras = [job.directions_name] * (positions is not None) + [job.plot_name] * settings.plot
+        results.replaced_by([job.source_name(0), *extras])
         if len(job.paths) > 1:
             say(", ".join(f"channel {channel}: {job.paths[channel].name}" for channel in recording.channels))
+        for line in recording.notes:
+            complain(line)
         lines, usable = faults(recording)
         for line in lines:
             complain(f"{job.paths[0] if len(job.paths) == 1 else job.stem}: {line}")
@@ -90,27 +97,23 @@ def _separate_job(job: Job, settings: Settings, overwrite: bool, protected: set[
         first = next(blocks)
         names = [job.source_name(source) for source in range(len(first))]
         survey = _Survey(recording, positions if usable > 1 else None, len(first))
-        with drafts(job.folder) as draft:
+        results.replaced_by(names + extras)
+        with results.writing() as draft:
             rows = map(survey.add, chain([first], blocks))
             write_rows([draft(name) for name in names], rows, recording.sample_rate, recording.length)
-            written = list(names)
             if positions is not None:
                 table = [{"file": n, "azimuth_deg": a} for n, a in zip(names, survey.azimuths, strict=True)]
                 draft(job.directions_name).write_text(json.dumps({"format": 1, "sources": table}, indent=2) + "\n")
-                written.append(job.directions_name)
             if settings.plot:
                 _plot(draft(job.plot_name), job.stem, recording, first, survey)
-                written.append(job.plot_name)
-            earlier = job.earlier_results(overwrite, protected)  # another run may have finished meanwhile
-    for path in earlier:
-        if path.name not in written:  # a third source of an earlier run would pass for part of this one
-            path.unlink()
-    for name, azimuth in zip_longest(written, survey.azimuths):
+    for name, azimuth in zip_longest(names + extras, survey.azimuths):
         say(f"{job.folder / name}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}")
 
 
 def _positions_of(recording: Recording, positions: np.ndarray | None) -> np.ndarray | None:
     """The array may list all of the file's channels, or only the chosen ones."""
+    if positions is not None and not recording.is_synchronous:
+        raise ValueError("these files do not share one clock, so they show no directions; leave out --array")
     if positions is None or len(positions) == len(recording.channels) != recording.channels_in_files:
         return positions
     if len(positions) != recording.channels_in_files:

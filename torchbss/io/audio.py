@@ -10,9 +10,13 @@ from typing import Self
 import numpy as np
 import soundfile
 
-SOFTWARE = "torchbss"
+from torchbss.io.headers import NOTICED_SECONDS, surplus_seconds
+
+SOFTWARE, DRAFTS = "torchbss", ".torchbss-"
 MAX_WAV_SAMPLES = 2**30 - 2**10  # of 32 bits each, in the 4 GiB that a WAV header can count
+WALK_SECONDS = 0.001  # the change of delay that a talker who walks round an array may cause
 UNKNOWN_LENGTH = 2**63 - 1
+_REPAIR = "repair it, for a WAV with: sox --ignore-length IN OUT"
 # Some that libsndfile cannot read are listed too, so that a folder's .m4a file is reported instead of passed over.
 AUDIO_SUFFIXES = frozenset(
     {f".{name.lower()}" for name in soundfile.available_formats()} - {".raw", ".htk"}
@@ -38,7 +42,7 @@ def audio_files(folder: Path) -> list[Path]:
 def drafts(folder: Path) -> Iterator[Callable[[str], Path]]:
     """Gives a draft's path for each name. The files appear in ``folder`` once all are whole, or not at all."""
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".torchbss-", dir=folder) as hidden:
+    with TemporaryDirectory(prefix=DRAFTS, dir=folder) as hidden:
         paths: dict[str, Path] = {}
         yield lambda name: paths.setdefault(name, Path(hidden, f"{len(paths)}.partial"))
         for path in paths.values():
@@ -70,21 +74,45 @@ def open_audio(path: Path) -> soundfile.SoundFile:
         return soundfile.SoundFile(os.fsencode(path.absolute()) if os.name == "posix" else path)
 
 
-def _length(path: Path, file: soundfile.SoundFile) -> int:
-    """The samples in a newly opened file. An MP3's header may only estimate them, so it is decoded."""
-    if file.frames == UNKNOWN_LENGTH:
-        raise ValueError(f"{path}: the file does not state its length, as if it was never closed; save it anew")
-    with _naming(path, "damaged"):
-        length = sum(iter(lambda: len(file.read(2**18)), 0)) if file.format == "MP3" else file.frames
-    if not length:
-        raise ValueError(f"{path}: the file holds no samples, or was never closed")
-    return length
+class _Track:
+    """One open file, and what is wrong with its header."""
+
+    def __init__(self, path: Path, file: soundfile.SoundFile) -> None:
+        self.path, self.file, self.rate = path, file, file.samplerate
+        if file.frames == UNKNOWN_LENGTH:
+            raise ValueError(f"{path}: the file does not state its length, as if it was never closed; save it anew")
+        with _naming(path, "damaged"):  # an MP3's header may only estimate the length
+            self.length = sum(iter(lambda: len(file.read(2**18)), 0)) if file.format == "MP3" else file.frames
+            surplus = surplus_seconds(path, file)
+        if file.frames > 1.02 * self.length:
+            surplus = (self.length - file.frames) / self.rate
+        used, self.notes = self.length / self.rate, []
+        if not self.length and surplus >= NOTICED_SECONDS:
+            raise ValueError(f"{path}: holds {surplus:.2f} s of audio, but its header is unfinished; {_REPAIR}")
+        if not self.length:
+            raise ValueError(f"{path}: the file holds no samples, or was never closed")
+        if surplus >= NOTICED_SECONDS:
+            self.notes = [f"{surplus:.2f} s of audio past the {used:.2f} s in its header are left out; {_REPAIR}"]
+        if surplus <= -NOTICED_SECONDS:
+            self.notes = [f"cut short: {-surplus:.2f} s of the {used - surplus:.2f} s in its header are missing"]
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        """``(channel, sample)``, with zeros before the file's start and after its end."""
+        span = np.zeros((stop - start, self.file.channels), np.float32)
+        if (first := max(start, 0)) < (last := min(stop, self.length)):
+            problem = f"damaged or cut short between {first / self.rate:.1f} s and {last / self.rate:.1f} s"
+            with _naming(self.path, problem):
+                self.file.seek(first)
+                if len(self.file.read(out=span[first - start : last - start])) < last - first:
+                    raise ValueError(f"{self.path}: {problem}")
+        return span.T
 
 
 class Recording:
     """The channels of one file, or of several files side by side, read a span at a time.
 
-    ``channels`` chooses and orders them, counting from 0.
+    ``channels`` chooses and orders them, counting from 0. Files from separate recorders are put on the first one's
+    timeline, and ``notes`` says how.
 
     >>> from torchbss.data import SPEECH_FOLDER
     >>> with Recording([SPEECH_FOLDER / "john.flac"]) as recording:
@@ -96,44 +124,49 @@ class Recording:
         self.paths = list(paths)
         self.name = ", ".join(map(str, paths))
         with ExitStack() as stack:
-            self._files = [stack.enter_context(open_audio(path)) for path in paths]
-            self.sample_rate: int = self._files[0].samplerate
-            self._lengths = list(map(_length, paths, self._files))
-            self.length = self._lengths[0]
-            self.channels_in_files: int = sum(file.channels for file in self._files)
+            tracks = [_Track(path, stack.enter_context(open_audio(path))) for path in paths]
+            self.sample_rate: int = tracks[0].rate
+            self.length: int = tracks[0].length
+            self._places = [(track, row) for track in tracks for row in range(track.file.channels)]
+            self.channels_in_files = len(self._places)
             self.channels = list(range(self.channels_in_files) if channels is None else channels)
-            self._check()
+            if absent := [channel for channel in self.channels if not 0 <= channel < self.channels_in_files]:
+                last = self.channels_in_files - 1
+                raise ValueError(f"{self.name}: there is no channel {absent[0]}; they count from 0 to {last}")
+            self.is_synchronous = True  # if not, the delays between channels say nothing of directions
+            used = dict.fromkeys(self._places[channel][0] for channel in self.channels)
+            self._readers = {track: self._aligned(track, tracks[0]) for track in used}
+            self.notes = [f"{track.path}: {note}" for track in used for note in track.notes]
             self._closer = stack.pop_all()
 
-    def _check(self) -> None:
-        for path, file, length in zip(self.paths, self._files, self._lengths, strict=True):
-            if file.samplerate != self.sample_rate:
-                raise ValueError(
-                    f"{path} has a sample rate of {file.samplerate} Hz, but {self.paths[0]} has {self.sample_rate} Hz"
-                )
-            if length != self.length:
-                raise ValueError(
-                    f"{path} has a length of {length} samples, but {self.paths[0]} has {self.length}: "
-                    "the files of one recording must start and end together"
-                )
-        if absent := [channel for channel in self.channels if not 0 <= channel < self.channels_in_files]:
-            last = self.channels_in_files - 1
-            raise ValueError(f"{self.name}: there is no channel {absent[0]}; they count from 0 to {last}")
+    def _aligned(self, track: _Track, first: _Track) -> Callable[[int, int], np.ndarray]:
+        if track is first:
+            return track.read
+        from torchbss.io.clocks import Clock, find_clock, on_timeline  # SciPy is slow to load
+
+        def finite(own: _Track) -> Callable[[int, int], np.ndarray]:  # NaN is reported later, with its channel
+            return lambda start, stop: np.nan_to_num(own.read(start, stop)[:1], posinf=0, neginf=0)
+
+        clock = find_clock(finite(first), first.length, first.rate, finite(track), track.length, track.rate)
+        durations = [own.length / own.rate for own in (first, track)]
+        if clock is None and abs(durations[1] - durations[0]) > NOTICED_SECONDS:
+            raise ValueError(
+                f"{track.path} has a length of {durations[1]:.2f} s and {first.path} one of {durations[0]:.2f} s, and "
+                "they have no sound in common to align them by: are they of the same take?"
+            )
+        if clock is None:
+            track.notes.append(f"has no sound in common with {first.path.name}, and is taken to start with it")
+            clock = Clock()
+        findings = [f"has a rate of {track.rate} Hz"] * (track.rate != first.rate) + clock.findings(*durations)
+        if findings:
+            track.notes.append(f"{', '.join(findings)}; it is put on the timeline of {first.path.name}")
+        self.is_synchronous &= not clock.offset and abs(clock.drift) * durations[0] < WALK_SECONDS
+        return on_timeline(track.read, track.rate, first.rate, clock)
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Samples ``start`` to ``stop`` as finite float32, ``(channel, sample)``."""
-        rows = []
-        for path, file in zip(self.paths, self._files, strict=True):
-            problem = (
-                f"damaged or cut short between {start / self.sample_rate:.1f} s and {stop / self.sample_rate:.1f} s"
-            )
-            with _naming(path, problem):
-                file.seek(start)
-                samples = file.read(stop - start, dtype="float32", always_2d=True)
-            if len(samples) < stop - start:
-                raise ValueError(f"{path}: {problem}")
-            rows += list(samples.T)
-        span = np.stack([rows[channel] for channel in self.channels])
+        spans = {track: read(start, stop) for track, read in self._readers.items()}
+        span = np.stack([spans[track][row] for track, row in (self._places[channel] for channel in self.channels)])
         if not (finite := np.isfinite(span)).all():
             row, sample = np.unravel_index(finite.argmin(), span.shape)
             seconds = (start + sample) / self.sample_rate
