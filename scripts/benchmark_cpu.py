@@ -172,13 +172,13 @@ def parts() -> None:
     """What the default method, the prior and the repair cost beside their yardsticks."""
     x = with_delays(Size(seconds=8).speech())
     layer = torchbss.Separator(SPEECH_RATE)
-    X = stft(x[0], layer.method.frames(*x.shape[1:])[1]).numpy().T.copy()
+    X = stft(x[0], 4096).numpy().T.copy()
     row = race(layer, {"": lambda _: pra.bss.fastmnmf2(X, n_iter=100)}, x)
     print(f"auto on 8 s: {row['ms']:.0f} ms, {row['ratio']:.0f} times 100 iterations of pyroomacoustics' FastMNMF2")
     for channels in (2, 3):
         _, X, _ = Size(channels).problem(SUBJECTS["FDICA"])
         prior, mixture = torchbss.BeamformerPrior(line(channels), SPEECH_RATE, 2048), whiten(X)
-        observed = partial(mixture.observe, mixture.identity(), channels)
+        observed = partial(mixture.power_and_mixing, mixture.identity(), channels)
         runs = torchbss.FDICA(permutation=None), torchbss.MAPICA(prior)
         plain, with_prior = (race(run, {}, X)["ms"] for run in runs)
         repair = race(lambda _, observed=observed: torchbss.CorrelationRepair()(*observed()), {}, X)["ms"]

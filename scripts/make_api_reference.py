@@ -19,9 +19,10 @@ INTRODUCTION = """# API reference
 
 # The package's own names are listed by the module that defines them: under the first prefix that fits.
 GROUPS = {
-    "Waveforms": ("torchbss.api", "torchbss.pipeline.separator"),
+    "Waveforms": ("torchbss.api", "torchbss.pipeline.separat"),
+    "Recipes": ("torchbss.pipeline.recipe", "torchbss.pipeline.state"),
     "Methods": ("torchbss.algorithms",),
-    "Parts": ("torchbss.parts",),
+    "Parts": ("torchbss.parts", "torchbss.kernels.rules"),
     "Devices": ("torchbss",),
 }
 IN_SUBMODULES = {

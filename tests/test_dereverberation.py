@@ -7,11 +7,11 @@ import pytest
 import torch
 from scipy.signal import fftconvolve, resample_poly
 
-from torchbss import NMF, TISS, WPE, AuxIVA, separate, use_backend
-from torchbss.algorithms.dereverberation import dereverberate
+from torchbss import NMF, TISS, WPE, AuxIVA, Context, Estimate, Separator, separate, use_backend
 from torchbss.data import demo_speech
 from torchbss.experiments.rooms import simulate_responses
-from torchbss.kernels.prediction import prediction_error, reference, steer_from_past
+from torchbss.kernels import prediction as reference
+from torchbss.kernels.ops import prediction_error, steer_from_past
 from torchbss.parts.whitening import whiten
 from torchbss.stft import istft, stft
 
@@ -36,6 +36,19 @@ def room(n_sources, channels):
     x = fftconvolve(responses, speech[:, None], axes=-1).sum(0)[:, : 6 * RATE]
     early = fftconvolve(responses[:, 0, : np.abs(responses[0, 0]).argmax() + 200], speech, axes=-1)[:, : 6 * RATE]
     return torch.tensor(x).float() + 3e-3 * x.std() * noise(*x.shape, dtype=torch.float), torch.tensor(early)
+
+
+def dereverberate(x, rate, lengths=None):
+    layer = Separator(rate, dereverberate=True, method=torch.nn.Identity())
+    if lengths is None:  # the stage alone, which keeps any DC
+        return layer.recipe["dereverberate"](Estimate(x, x), Context(rate, x.shape[1], 1, x.shape[2])).mixture
+    layer.recipe["fit"] = MixtureAsSources()
+    return layer(x, lengths)
+
+
+class MixtureAsSources(torch.nn.Module):
+    def forward(self, estimate, context):
+        return estimate.replace(sources=estimate.mixture)
 
 
 def sdr(y, early):
@@ -85,7 +98,7 @@ def test_wpe_matches_nara_wpe(two_talkers):
 def test_wpe_solves_large_systems_after_the_thread_count_was_set():
     script = """
 import torch, torchbss
-from torchbss.kernels.prediction import reference
+from torchbss.kernels import prediction as reference
 torch.set_num_threads(2)
 X = torch.randn(2, 3, 900, dtype=torch.cfloat)[[0, 0, 1]]
 found = torchbss.WPE(taps=60)(X)
@@ -151,7 +164,7 @@ def test_padding_does_not_change_the_taps(two_talkers):
     x, lengths = two_talkers[0], [6 * RATE, RATE, 10]
     batch = torch.stack([x * (torch.arange(x.shape[-1]) < length) for length in lengths])
     for y, length in zip(dereverberate(batch, RATE, torch.tensor(lengths)), lengths, strict=True):
-        assert distance(y[:, :length], dereverberate(x[None, :, :length], RATE)[0]) < 1e-3
+        assert distance(y[:, :length], dereverberate(x[None, :, :length], RATE, [length])[0]) < 1e-3
         assert not y[:, length:].any()
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import torchbss
 from torchbss.kernels import backends, reference
-from torchbss.pipeline import graphs as devices
+from torchbss.pipeline import graphs
 
 # On a GPU these wait for it. Operators that read values, such as item() and nonzero(), fail on meta tensors anyway.
 WAITING = ("_linalg_check_errors", "_linalg_eigh", "linalg_eig", "_linalg_svd", "linalg_pinv", "linalg_lstsq")
@@ -81,13 +81,13 @@ def test_that_check_can_fail(fault):
         fault(torch.eye(2, device="meta"))
 
 
-@pytest.fixture
-def automatic(monkeypatch):
-    """The automatic choice for CUDA, from a clean slate."""
+@pytest.fixture(params=["cpu", "cuda"])
+def automatic(monkeypatch, request):
+    """The automatic choice for a device, from a clean slate."""
     monkeypatch.setattr(backends, "_requested", "auto")
     monkeypatch.setattr(backends, "_failed", set())
     backends._automatic.cache_clear()
-    yield lambda primitive: backends.implementation(primitive, torch.device("cuda"))
+    yield lambda primitive: backends.implementation(getattr(reference, primitive), torch.device(request.param))
     backends._automatic.cache_clear()
 
 
@@ -115,9 +115,7 @@ def test_the_automatic_choice_falls_back_with_one_warning_and_a_request_raises(l
         assert (automatic("demix")(W, X) == 4j).all()
         assert (automatic("power")(W, X, False) == 16).all()
     assert automatic("demix") is reference.demix
-    assert [str(warning.message).split(":")[0] for warning in caught] == [
-        "torchbss runs on plain torch, as triton failed"
-    ]
+    assert [str(warning.message).split(",")[0] for warning in caught] == ["torchbss runs on plain torch"]
     with pytest.raises((ImportError, RuntimeError)), torchbss.use_backend("triton"):
         automatic("demix")(W, X)
 
@@ -130,22 +128,23 @@ def test_a_full_device_or_a_bad_input_does_not_turn_the_kernels_off(error, signa
     assert automatic("demix") is not reference.demix
 
 
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("cuFFT error: CUFFT_ALLOC_FAILED")])
 @pytest.mark.parametrize("room", [0, 1, 2, 5])
-def test_a_batch_too_large_for_the_device_is_separated_in_pieces(room, monkeypatch):
-    x, forward = torch.randn(5, 2, 900, generator=torch.manual_seed(0)), torchbss.Separator.forward
+def test_a_batch_too_large_for_the_device_is_separated_in_pieces(room, error, monkeypatch):
+    x, forward = torch.randn(5, 2, 900, generator=torch.manual_seed(0)), torchbss.Recipe.forward
     options = {"method": "auxiva", "n_fft": 64, "n_iter": 2, "lengths": [900, 500, 700, 600, 800]}
     whole = torchbss.separate(x, 8000, **options)
 
-    def within_memory(layer, piece, lengths):
-        if len(piece) > room:
-            raise torch.OutOfMemoryError
-        return forward(layer, piece, lengths)
+    def within_memory(recipe, estimate, context):
+        if len(estimate.mixture) > room:
+            raise error
+        return forward(recipe, estimate, context)
 
-    monkeypatch.setattr(torchbss.Separator, "forward", within_memory)
+    monkeypatch.setattr(torchbss.Recipe, "forward", within_memory)
     if room:
         torch.testing.assert_close(torchbss.separate(x, 8000, **options), whole, rtol=0, atol=1e-4)
     else:
-        with pytest.raises(torch.OutOfMemoryError):
+        with pytest.raises(type(error)):
             torchbss.separate(x, 8000, **options)
 
 
@@ -158,7 +157,7 @@ def test_graphs_are_kept_by_shape_and_give_results_of_their_own(monkeypatch):
         output = separator(*inputs)
         return lambda: output.copy_(separator(*inputs))
 
-    monkeypatch.setattr(devices, "_capture", capture)
+    monkeypatch.setattr(graphs, "_capture", capture)
     graphed = torchbss.Graphed(torchbss.Separator(8000, method="auxiva", n_fft=64, n_iter=1), max_graphs=2)
     calls = [(torch.randn(2, 2, size), [size, 200 + i]) for i, size in enumerate([500, 500, 600, 500, 700, 500, 600])]
     with torch.inference_mode():

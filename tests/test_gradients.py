@@ -219,7 +219,7 @@ def test_padding_changes_no_value_and_no_gradient(name):
 
 def test_padding_where_auto_chooses_other_frames_for_each_item():
     layer, x = torchbss.Separator(RATE, n_iter=3), waveforms(samples=6000)
-    assert layer.method.frames(2, 6000) != layer.method.frames(2, 1500)
+    assert len({layer.recipe.plan(torchbss.Context(RATE, 2, 2, samples)) for samples in (1500, 6000)}) == 2
     y, gradient, _ = differentiated(layer, x, [1500, 6000])
     assert_near([y[:1, :, :1500], gradient[:1, :, :1500]], differentiated(layer, x[:1, :, :1500])[:2], 1e-6)
 
@@ -297,6 +297,16 @@ def operator_inputs():
         "prior_terms": (W, W.flip(0), gaussians, shares),
         "steer_backward": (W, V, W.flip(0)),
         "map_update": (X, W, W.flip(0), gaussians, shares[:, :1], members, frames, steps, "laplace", "iss", 0.0, 1),
+        "assign": (weights[:, :, :3, :3],),
+        "regress_on_past": (None, X, weights[:, :1], 2, 1, 0.01),
+        "subtract_past": (X.flip(0), V, X, 1),
+        "prediction_error": (X, weights[:, :1], 2, 1, 0.01),
+        "steer_from_past": (W, X.flip(0), X, weights, 2, 1),
+        "steer_from_past_backward": (X.flip(0), X, weights, X.flip(1), 2, 1),
+        "track": (
+            *(X[..., 0], weights[:, :1, :, 0], shares[..., :1], W.movedim(1, -1), V.movedim(1, -1)),
+            *(V[0].movedim(0, -1), shares[:, 0, :, None] / 2, torch.zeros(2, 1, 1, dtype=torch.long)),
+        ),
         "nmf": (weights, basis, activations, None, 0.0, "basis"),
     }
 
@@ -304,7 +314,9 @@ def operator_inputs():
 @pytest.mark.parametrize("name", [name for name in vars(ops) if hasattr(torch.ops.torchbss, name) and name[0] != "_"])
 def test_opcheck(name):
     inputs = [
-        value.detach().contiguous().requires_grad_(value.ndim > 1) if isinstance(value, torch.Tensor) else value
+        value.detach().contiguous().requires_grad_(value.ndim > 1 and value.dtype != torch.long)
+        if isinstance(value, torch.Tensor)
+        else value
         for value in operator_inputs()[name]
     ]
     assert set(torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs).values()) == {"SUCCESS"}

@@ -78,7 +78,8 @@ def test_a_trained_state_loads_with_weights_only():
     loss_of(layer(x)).backward()
     torch.optim.Adam(layer.parameters(), 1e-3).step()
     assert not any(
-        torch.equal(value, before[name]) for name, value in layer.method.model.named_parameters("method.model")
+        torch.equal(value, before[name])
+        for name, value in layer.method.model.named_parameters("recipe.fit.method.model")
     )
     torch.save(layer.state_dict(), file)
     assert not torch.equal(fresh(x), layer(x))

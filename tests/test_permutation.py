@@ -6,21 +6,23 @@ from mixtures import room
 from scipy.optimize import linear_sum_assignment
 
 import torchbss
-from torchbss.parts.assignment import Assigner, all_orders
+from torchbss.kernels import ops
+from torchbss.kernels.matching import all_orders
 
 
 def test_all_orders_are_listed():
     assert all_orders(4, torch.device("cpu")).tolist() == [list(order) for order in itertools.permutations(range(4))]
 
 
-@pytest.mark.parametrize(("n", "share"), [(2, 1), (5, 1), (6, 0.97), (16, 0.95)])
-def test_assignment_against_scipy(n, share):
+@pytest.mark.parametrize("backend", ["reference", "numba"])
+@pytest.mark.parametrize("n", [1, 2, 5, 6, 9, 16])
+def test_assignment_is_scipys(n, backend):
     torch.manual_seed(n)
-    scores = torch.rand(50, n, n, dtype=torch.double)
-    order = Assigner(n, scores)(scores)
-    best = sum(matrix[linear_sum_assignment(matrix, maximize=True)].sum() for matrix in scores.numpy())
-    assert (order.sort().values == torch.arange(n)).all()
-    assert scores.take_along_dim(order[..., None], -1).sum() >= share * best - 1e-9
+    scores = torch.randn(50, n, n, dtype=torch.double)
+    expected = [linear_sum_assignment(matrix, maximize=True)[1].tolist() for matrix in scores.numpy()]
+    with torchbss.use_backend(backend):
+        assert ops.assign(scores).tolist() == expected
+        assert ops.assign(torch.full((2, 1, n, n), torch.nan)).tolist() == [[list(range(n))]] * 2
 
 
 @pytest.mark.parametrize(("n", "bins"), [(2, 5), (3, 64), (4, 257), (9, 131)])

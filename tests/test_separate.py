@@ -16,16 +16,17 @@ every_method = pytest.mark.parametrize("method", ["auto", "fdica", "auxiva", "il
 
 
 @pytest.mark.parametrize("length", [1, 100, 16001, 48000])
-@pytest.mark.parametrize("n_fft", [4, 384, 4096])
-def test_the_round_trip_is_exact(length, n_fft):
+@pytest.mark.parametrize(("n_fft", "hop"), [(4, None), (384, None), (4096, None), (512, 160), (400, 200), (64, 7)])
+def test_the_round_trip_is_exact(length, n_fft, hop):
     x = torch.randn(2, length, dtype=torch.double, generator=torch.Generator().manual_seed(length))
-    assert torch.allclose(stft.istft(stft.stft(x, n_fft), length), x)
+    assert torch.allclose(stft.istft(stft.stft(x, n_fft, hop), length, hop), x)
 
 
-def test_the_stft_against_scipy():
+@pytest.mark.parametrize("hop", [16, 32])
+def test_the_stft_against_scipy(hop):
     x = np.random.default_rng(0).normal(size=1000)
-    theirs = ShortTimeFFT(hann(64, sym=False), 16, 1, phase_shift=None).stft(x)
-    assert np.allclose(stft.stft(torch.tensor(x), 64), theirs)
+    theirs = ShortTimeFFT(hann(64, sym=False), hop, 1, phase_shift=None).stft(x)
+    assert np.allclose(stft.stft(torch.tensor(x), 64, hop), theirs)
 
 
 def test_the_default_is_far_ahead_of_pyroomacoustics():
@@ -155,6 +156,10 @@ def with_nan(x):
         (np.array, {"method": "auxiva", "iterations": 3}, "no option 'iterations'"),
         (np.array, {"n_fft": 1001}, "multiple of 4"),
         (np.array, {"n_fft": 2**26}, "up to"),
+        (np.array, {"n_fft": 512, "hop": 300}, "hop must be"),
+        (lambda x: x[None][:0], {}, "no items"),
+        (np.array, {"iterations": 3}, "no option 'iterations'"),
+        (np.array, {"n_sources": 17}, "from 1 to 16"),
         (np.array, {"reference": 2}, "reference"),
     ],
 )

@@ -6,6 +6,8 @@ from typing import Any
 # Names load on first use, so that the command's help needs no torch.
 _HOMES = {
     "separate": "api",
+    "solve": "api",
+    "Separation": "pipeline.separation",
     "DemixingLoop": "algorithms.loop",
     "Solution": "algorithms.base",
     "FDICA": "algorithms.presets",
@@ -14,6 +16,10 @@ _HOMES = {
     "MAPICA": "algorithms.presets",
     "FastMNMF2": "algorithms.fastmnmf",
     "Separator": "pipeline.separator",
+    "Recipe": "pipeline.recipe",
+    "Stage": "pipeline.recipe",
+    "Estimate": "pipeline.state",
+    "Context": "pipeline.state",
     "locate": "api",
     "BeamformerPrior": "parts.priors",
     "SectorGaussians": "parts.priors",
@@ -29,6 +35,7 @@ _HOMES = {
     "OnlineSeparator": "algorithms.online",
     "OnlineState": "algorithms.online",
     "ScaledGradient": "parts.constraint",
+    "UpdateRule": "kernels.rules",
     "SourceModel": "parts.models",
     "Laplace": "parts.models",
     "Gauss": "parts.models",

@@ -1,23 +1,17 @@
 """One call from a recording to its talkers."""
 
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from torchbss import chunks, geometry, stft
-from torchbss.algorithms.base import check_lengths
+from torchbss import geometry, stft
+from torchbss.core.batches import check_lengths
 from torchbss.core.channels import as_waveform, check_finite
-from torchbss.core.options import optional_count
-from torchbss.kernels.backends import cached_items
 from torchbss.parts.directions import DirectionFinder
 from torchbss.parts.localisation import talker_places
-from torchbss.pipeline.graphs import in_pieces
+from torchbss.pipeline.separation import Separation
 from torchbss.pipeline.separator import Separator
-
-SPECTRUM_GROWTH = 4  # bytes of spectrum for each byte of waveform
 
 
 def separate(
@@ -29,6 +23,7 @@ def separate(
     azimuths: Any = None,
     n_fft: int | None = None,
     *,
+    hop: int | None = None,
     reference: int = 0,
     lengths: Any = None,
     device: str | torch.device | None = None,
@@ -44,12 +39,14 @@ def separate(
         x: 2 to 16 channels. Double precision stays double; anything else becomes single.
         sample_rate: In hertz.
         n_sources: By default one for each azimuth, or else for each channel.
-        method: ``"auto"``, ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
-            ``"fastmnmf2"``, ``"time_domain_ng"``, ``"st_fastica"``, ``"parra"``, or a module of spectra.
+        method: ``"auto"``, ``"blind"``, ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
+            ``"fastmnmf2"``, ``"time_domain_ng"``, ``"st_fastica"``, ``"parra"``; or a separator's module, such as
+            ``AuxIVA(model=network)``, or a :class:`~torchbss.Recipe`, which then holds its own options.
         mic_positions: ``(channel, 2 or 3)``, in metres.
         azimuths: Degrees, counter-clockwise from +x. Output i is then the talker at ``azimuths[i]``, and any further
             sources follow.
         n_fft: The frame, a multiple of 4. The default is 256 ms; ``"auto"`` chooses from the duration.
+        hop: Samples between those frames, up to half of one. The default is a quarter.
         reference: That microphone's channel. If it is dead, the next live one stands in.
         lengths: Each item's samples, for a padded batch.
         device: Where to compute. The result comes back to the input's device.
@@ -63,39 +60,33 @@ def separate(
     >>> separate(mixture, 16000).shape
     (2, 48000)
     """
-    signal = as_waveform(x)
-    if method == "auto" and isinstance(n_sources, int) and n_sources > signal.shape[-2]:
-        method = "fastmnmf2"
-    device = device or signal.device
-    flat, lengths = signal.reshape(-1, *signal.shape[-2:]), check_lengths(lengths, signal, signal.shape[:-2])
-    check_finite(stft.trimmed(flat, lengths))
-
-    @cache
-    def layer(count: int | None) -> Separator:
-        settings = {"reference": reference, "dereverberate": dereverberate, **options}
-        return Separator(sample_rate, count, method, mic_positions, azimuths, n_fft, **settings).to(device)
-
-    def alone(item: Tensor) -> Tensor:
-        if not chunks.needs_chunks(len(item), item.shape[1], sample_rate):
-            return layer(n_sources)(item.to(device)).to(item.device)
-        loudest_only = n_sources == 1 and azimuths is None and isinstance(method, str)
-        each = layer(2 if loudest_only else n_sources)
-        n_ordered = 0 if each.azimuths is None else len(each.azimuths)
-        return chunks.separate_in_chunks(
-            lambda chunk: each(chunk.to(device)).to(chunk.device), item, sample_rate, n_ordered, loudest_only
-        )
-
-    separator, (channels, samples) = layer(optional_count("n_sources", n_sources)), flat.shape[1:]
-    if chunks.needs_chunks(channels, samples, sample_rate):
-        ends = [samples] * len(flat) if lengths is None else [int(length) for length in lengths.tolist()]
-        y = torch.stack([pad(alone(item[:, :end]), (0, samples - end)) for item, end in zip(flat, ends, strict=True)])
-    else:
-        # A tensor or a module among the options may differ from item to item, so then the batch stays whole.
-        is_plain = all(isinstance(value, str | int | float | None) for value in (method, *options.values()))
-        size = cached_items(flat, SPECTRUM_GROWTH) if is_plain and torch.device(device).type == "cpu" else None
-        y = in_pieces(separator, flat, lengths, device, size)
-    y = y.reshape(signal.shape[:-2] + y.shape[1:])
+    settings = {"hop": hop, "reference": reference, "dereverberate": dereverberate, **options}
+    layer = Separator(sample_rate, n_sources, method, mic_positions, azimuths, n_fft, **settings)
+    signal = _checked(x, lengths)
+    y = layer.to(device or signal.device)(signal, lengths, device=device)
     return y if isinstance(x, Tensor) else y.numpy(force=True)
+
+
+def solve(x: Any, *arguments: Any, lengths: Any = None, device: Any = None, **options: Any) -> Separation:
+    """:func:`separate`, with the same arguments, that returns a :class:`~torchbss.Separation`: more than the sources.
+
+    >>> import numpy as np
+    >>> from torchbss.data import demo_speech
+    >>> mixture = np.array([[1.0, 0.6], [0.5, 1.0]]) @ demo_speech(2, seconds=3)
+    >>> found = solve(mixture, 16000)
+    >>> found.images.shape, np.allclose(found.sources.sum(0) + found.background, mixture[0])
+    ((2, 2, 48000), True)
+    """
+    layer, signal = Separator(*arguments, **options), _checked(x, lengths)
+    return layer.to(device or signal.device).solve(x, lengths, device=device)
+
+
+def _checked(x: Any, lengths: Any) -> Tensor:
+    signal = as_waveform(x)
+    check_finite(
+        stft.trimmed(signal.reshape(-1, *signal.shape[-2:]), check_lengths(lengths, signal, signal.shape[:-2]))
+    )
+    return signal
 
 
 def locate(mixture: Any, sources: Any, sample_rate: float, mic_positions: Any) -> Any:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import avg_pool1d
 
-from torchbss.parts.assignment import Assigner
+from torchbss.kernels import ops
 
 CHUNK_SECONDS = 30
 SHORTEST_CHUNK_SECONDS = 10
@@ -48,9 +48,7 @@ def needs_chunks(n_channels: int, length: int, sample_rate: float) -> bool:
     return length > 2 * chunk_length(n_channels, sample_rate)
 
 
-def separate_in_chunks(
-    separate: Separate, x: Tensor, sample_rate: float, n_ordered: int = 0, loudest_only: bool = False
-) -> Tensor:
+def separate_in_chunks(separate: Separate, x: Tensor, sample_rate: float, n_ordered: int = 0) -> Tensor:
     """:func:`separated_blocks` in memory: ``(..., channel, sample)`` to ``(..., source, sample)``, differentiable.
 
     >>> x = torch.randn(2, 100_000)
@@ -63,7 +61,7 @@ def separate_in_chunks(
     def read(start: int, stop: int) -> Tensor:
         return x[..., start:stop]
 
-    blocks = separated_blocks(separate, read, x.shape[-2], x.shape[-1], sample_rate, n_ordered, loudest_only)
+    blocks = separated_blocks(separate, read, x.shape[-2], x.shape[-1], sample_rate, n_ordered)
     return torch.cat(list(blocks), -1)
 
 
@@ -74,14 +72,14 @@ def separated_blocks(
     length: int,
     sample_rate: float,
     n_ordered: int = 0,
-    loudest_only: bool = False,
+    first_leads: bool = False,
 ) -> Iterator[Tensor]:
     """Consecutive blocks ``(..., source, sample)`` of the separated recording, in bounded memory and linear time.
 
     ``read(start, stop)`` gives a span ``(..., channel, sample)`` of the ``length`` samples, and ``separate`` turns such
     a span into sources. The first ``n_ordered`` outputs are never reordered: ``separate`` places them, by direction
-    say. A recording that does not need chunks is one block. To extract one talker from a long one, separate two and
-    ask for the ``loudest_only``: the loudest of each chunk would not always be the same talker.
+    say. A recording that does not need chunks is one block. If the ``first_leads``, the others along the
+    first axis are cut and ordered as it is.
     """
     if not needs_chunks(n_channels, length, sample_rate):
         yield separate(read(0, length))
@@ -89,9 +87,7 @@ def separated_blocks(
     chunk, overlap = chunk_length(n_channels, sample_rate), round(OVERLAP_SECONDS * sample_rate)
     excerpt = round(EXCERPT_SECONDS * sample_rate)
     survey = torch.cat([read(start, start + excerpt) for start in _spread(length - excerpt, chunk // excerpt)], -1)
-    surveyed = separate(survey)
-    memory = _Memory(survey, surveyed, sample_rate)
-    loudest = surveyed.detach().double().square().sum(-1, keepdim=True).argmax(-2, keepdim=True)
+    memory = _Memory(survey, separate(survey), sample_rate, slice(1 if first_leads else None))
 
     tail = memory.sources[..., :0]
     for start, following in pairwise(_spread(length - overlap, 1 + -(-(length - overlap) // (chunk - overlap)))):
@@ -100,7 +96,6 @@ def separated_blocks(
             rise = torch.linspace(0, torch.pi / 2, overlap, dtype=tail.dtype, device=tail.device).sin().square()
             sources = torch.cat([torch.lerp(tail, sources[..., :overlap], rise), sources[..., overlap:]], -1)
         tail = sources[..., -overlap:]
-        sources = sources.take_along_dim(loudest, -2) if loudest_only else sources
         yield sources if following + overlap == length else sources[..., :-overlap]
 
 
@@ -111,7 +106,8 @@ def _spread(last: int, count: int) -> list[int]:
 class _Memory:
     """For each talker, a stretch of the mixture with its separated sources, and a spatial signature."""
 
-    def __init__(self, mixture: Tensor, sources: Tensor, sample_rate: float) -> None:
+    def __init__(self, mixture: Tensor, sources: Tensor, sample_rate: float, leading: slice) -> None:
+        self.leading = leading
         self.frame = max(4 * SPEECH_BINS.start, round(FRAME_SECONDS * sample_rate))
         kept = min(MEMORY_SECONDS * sample_rate, mixture.shape[-1] / (2 * sources.shape[-2]))
         self.frames_kept = max(1, int(kept / self.frame))
@@ -131,7 +127,7 @@ class _Memory:
         before = self._spectra(torch.cat([self.sources, tail], -1))
         agreement = _coherence(before, spectra[..., : before.shape[-2], :]).real.mean(-1)
         order = _best_order(agreement + SIGNATURE_WEIGHT * self.signatures @ signatures.mT, n_ordered)[..., None]
-        sources = sources.gather(-2, order.expand(*order.shape[:-1], total))
+        sources = sources.gather(-2, order.expand(*sources.shape[:-1], total))
 
         self.signatures = torch.lerp(signatures.take_along_dim(order, -2), self.signatures, SIGNATURE_RETENTION)
         activity = _activity(spectra).take_along_dim(order, -2)
@@ -149,7 +145,7 @@ class _Memory:
 
     def _spectra(self, signals: Tensor) -> Tensor:
         """``(..., signal, frame, freq)`` of frames that do not overlap, in double precision to suit any level."""
-        frames = signals.detach().unfold(-1, self.frame, self.frame).double()
+        frames = signals[self.leading].detach().unfold(-1, self.frame, self.frame).double()
         window = torch.hann_window(self.frame, dtype=frames.dtype, device=frames.device)
         return torch.fft.rfft(frames * window)[..., SPEECH_BINS].contiguous()
 
@@ -188,4 +184,4 @@ def _best_order(scores: Tensor, n_ordered: int) -> Tensor:
     """The new output for each earlier one, from ``scores`` ``(..., earlier, new)``."""
     n = scores.shape[-1]
     fixed = torch.arange(n, device=scores.device) < n_ordered
-    return Assigner(n, scores)(scores + torch.diag(fixed * 10.0 * n))
+    return ops.assign(scores + torch.diag(fixed * 10.0 * n))

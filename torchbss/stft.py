@@ -1,7 +1,7 @@
 """A short-time Fourier transform whose round trip is exact at every length.
 
-Both ends are padded until each sample lies under four Hann windows. The overlap-add envelope is then constant, so
-edges are never amplified, and zeros appended to a signal change none of its frames.
+Both ends are padded until each sample lies under as many Hann windows as those in the middle. Edges are then never
+amplified, and zeros appended to a signal change none of its frames.
 """
 
 import math
@@ -16,10 +16,13 @@ LONGEST_FRAME = 2**20
 Count = TypeVar("Count", int, Tensor)
 
 
-def hop_length(n_fft: int) -> int:
+def hop_length(n_fft: int, hop: int | None = None) -> int:
+    """A quarter of the frame, unless ``hop`` is given."""
     if not 0 < n_fft <= LONGEST_FRAME or n_fft % HOPS_PER_FRAME:
         raise ValueError(f"n_fft must be a multiple of {HOPS_PER_FRAME} up to {LONGEST_FRAME}, not {n_fft}")
-    return n_fft // HOPS_PER_FRAME
+    if hop is not None and not 1 <= hop <= n_fft // 2:
+        raise ValueError(f"hop must be from 1 to half of n_fft ({n_fft // 2}), not {hop}")
+    return hop or n_fft // HOPS_PER_FRAME
 
 
 def frame_size(seconds: float, sample_rate: float) -> int:
@@ -36,9 +39,9 @@ def trimmed(x: Tensor, lengths: Tensor | None) -> Tensor:
     )
 
 
-def frame_count(samples: Count, n_fft: int) -> Count:
+def frame_count(samples: Count, n_fft: int, hop: int | None = None) -> Count:
     """How many frames :func:`stft` makes of so many samples."""
-    return (samples + n_fft - 1) // hop_length(n_fft)
+    return (samples + n_fft - 1) // hop_length(n_fft, hop)
 
 
 def frequencies(n_fft: int, sample_rate: float, like: Tensor) -> Tensor:
@@ -46,28 +49,30 @@ def frequencies(n_fft: int, sample_rate: float, like: Tensor) -> Tensor:
     return torch.fft.rfftfreq(n_fft, 1 / sample_rate, dtype=like.dtype.to_real(), device=like.device)
 
 
-def stft(x: Tensor, n_fft: int) -> Tensor:
-    """Real ``(..., sample)`` to complex ``(..., freq, frame)``, with a Hann window and 75% overlap.
+def stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
+    """Real ``(..., sample)`` to complex ``(..., freq, frame)``, with a Hann window and by default 75% overlap.
 
     >>> x = torch.randn(2, 1001)
     >>> torch.allclose(istft(stft(x, 256), 1001), x, atol=1e-5)
     True
     """
-    hop, samples = hop_length(n_fft), x.shape[-1]
-    padded = pad(x, (n_fft - hop, frame_count(samples, n_fft) * hop - samples))
+    hop, samples = hop_length(n_fft, hop), x.shape[-1]
+    padded = pad(x, (n_fft - hop, frame_count(samples, n_fft, hop) * hop - samples))
     window = torch.hann_window(n_fft, dtype=x.dtype, device=x.device)
     return torch.fft.rfft(padded.unfold(-1, n_fft, hop) * window).mT.contiguous()
 
 
-def istft(X: Tensor, length: int) -> Tensor:
+def istft(X: Tensor, length: int, hop: int | None = None) -> Tensor:
     """Complex ``(..., freq, frame)`` to real ``(..., length)``: the least-squares inverse of :func:`stft`."""
     n_fft = 2 * (X.shape[-2] - 1)
-    hop = hop_length(n_fft)
-    window = torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device)
-    frames = torch.fft.irfft(X.mT.contiguous()) * (window * hop / window.square().sum())
-    hops = frames.unflatten(-1, (HOPS_PER_FRAME, hop))
-    whole = X.shape[-1] - HOPS_PER_FRAME + 1
-    summed = hops[..., :whole, -1, :]
-    for shift in range(1, HOPS_PER_FRAME):
-        summed = summed + hops[..., shift : shift + whole, -1 - shift, :]
+    hop = hop_length(n_fft, hop)
+    spare, overlaps = -n_fft % hop, -(-n_fft // hop)
+    window = pad(torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device), (spare, 0)).view(overlaps, hop)
+    spectra = X.mT.clone(memory_format=torch.contiguous_format)
+    spectra.imag[..., :: n_fft // 2] = 0  # cuFFT, unlike the CPU's, does not ignore these
+    frames = pad(torch.fft.irfft(spectra), (spare, 0)) if spare else torch.fft.irfft(spectra)
+    hops = frames.unflatten(-1, (overlaps, hop)) * (window / window.square().sum(0))
+    summed = hops[..., -1, :].clone()
+    for shift in range(1, overlaps):
+        summed[..., :-shift, :] += hops[..., shift:, -1 - shift, :]
     return summed.flatten(-2)[..., :length]

@@ -1,23 +1,22 @@
 """Removal of late reverberation, alone or together with separation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchbss import stft
-from torchbss.algorithms.base import Solution, SpectralSeparator, check_lengths
+from torchbss.algorithms.base import Solution, SpectralSeparator
+from torchbss.core.batches import check_lengths
+from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.prediction import prediction_error, steer_from_past
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
 from torchbss.parts.scaling import projection_back
 from torchbss.parts.whitening import WhiteMixture, frame_mask, whiten
 
-FRAME_SECONDS, MOST_TAPS, MOST_UNKNOWNS = 0.064, 20, 96
-FRAMES_PER_UNKNOWN = 4  # with fewer, prediction starts to cancel the talkers themselves
 FILTER_PRICE = 1e-5
 
 
@@ -69,10 +68,11 @@ class WPE(nn.Module):
         if not isinstance(X, Tensor) or not X.is_complex() or X.ndim < 3 or 0 in X.shape:
             raise ValueError("the input must be a complex tensor (..., channel, freq, frame)")
         flat = X.reshape(-1, *X.shape[-3:]).to(torch.promote_types(X.dtype, torch.complex64))
-        with ops.without_autocast(X):
-            return self._solve(flat, check_lengths(lengths, X, X.shape[:-3])).reshape(X.shape)
+        with without_autocast(X):
+            return self.fit(flat, check_lengths(lengths, X, X.shape[:-3]))[0].reshape(X.shape)
 
-    def _solve(self, X: Tensor, lengths: Tensor | None) -> Tensor:
+    def fit(self, X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """For ``(item, channel, freq, frame)``: the output, and a function that filters other spectra the same way."""
         frames, mask = frame_mask(X, lengths)
         X = X if lengths is None else torch.where(mask.bool(), X, 0)
         power = _channel_power(X)
@@ -80,36 +80,19 @@ class WPE(nn.Module):
         # Digital silence says nothing about the room, yet it would get the largest weights.
         heard = (power > 0) / level
         gains = level[:, 0, :, :, None].rsqrt() * torch.eye(X.shape[1], dtype=X.dtype, device=X.device)
-        state = self.model.start(WhiteMixture(X, gains, frames, mask), 1)
+        state = self.model.start(WhiteMixture(X, gains, frames, mask, lengths is not None), 1)
         for iteration in range(self.n_iter):
             relative = torch.addcmul(self.floor * mask, power, heard)
             weights, state = self.model(relative.mean(2, True) if self.model.across_bins else relative, state, mask)
-            Y = prediction_error(X, weights * heard, self.taps, self.delay, self.loading)
+            Y = ops.prediction_error(X, weights * heard, self.taps, self.delay, self.loading)
             if iteration + 1 < self.n_iter:
                 power = _channel_power(Y)
-        return Y * (heard > 0)
 
+        def apply(other: Tensor) -> Tensor:
+            G = ops.regress_on_past(None, X, weights * heard, self.taps, self.delay, self.loading)
+            return ops.subtract_past(other, G, other, self.delay) * (heard > 0)
 
-def dereverberate(x: Tensor, sample_rate: float, lengths: Tensor | None = None) -> Tensor:
-    """:class:`WPE` on waveforms ``(B, channel, sample)``, as ``separate(..., dereverberate=True)`` runs it first.
-
-    Frames are 64 ms long, and the echo from 32 to 350 ms is predicted: less for a short recording or many channels.
-    ``lengths`` gives each item's samples; ``x`` is zero beyond them.
-
-    >>> dereverberate(torch.randn(1, 2, 16000), 16000).shape
-    torch.Size([1, 2, 16000])
-    """
-    n_fft, (batch, channels, samples) = stft.frame_size(FRAME_SECONDS, sample_rate), x.shape
-    frames = [stft.frame_count(int(n), n_fft) for n in ([samples] * batch if lengths is None else lengths.tolist())]
-    plans = [min(MOST_TAPS, min(MOST_UNKNOWNS, count // FRAMES_PER_UNKNOWN) // channels) for count in frames]
-    if lengths is None and any(plans):  # the lists below would be copied to the device
-        return stft.istft(WPE(taps=plans[0], delay=2)(stft.stft(x, n_fft)), samples)
-    y = x.clone()
-    for taps in set(plans) - {0}:
-        items = [item for item, own in enumerate(plans) if own == taps]
-        Y = WPE(taps=taps, delay=2)(stft.stft(x[items], n_fft), [frames[item] for item in items])
-        y[items] = stft.istft(Y, samples)
-    return stft.trimmed(y, lengths)
+        return Y * (heard > 0), apply
 
 
 class TISS(SpectralSeparator):
@@ -165,7 +148,7 @@ class TISS(SpectralSeparator):
             price = pad(FILTER_PRICE * W @ W.mH, (0, 0, 0, 1))[:, :, None].expand(-1, -1, channels, -1, -1)
             step = ops.update(Y, identity, weights, frames, price, frames, "", self.update, 0.0, 1)
             step, state = self.model.normalise(step, state, mask)
-            Y = steer_from_past(step, Y, mixture.signal, weights, self.taps, self.delay)
+            Y = ops.steer_from_past(step, Y, mixture.signal, weights, self.taps, self.delay)
             W = step @ W
         gains = projection_back(W, reference)[:, :, :n_sources]
         return Solution(gains.transpose(1, 2) * Y[:, :n_sources] * mask, gains * W[:, :, :n_sources] @ mixture.whitener)

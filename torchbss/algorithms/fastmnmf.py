@@ -1,5 +1,6 @@
 """FastMNMF2: the loop with a model that mixes the sources' variances, and a Wiener filter at its end."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torchbss.core.channels import MAX_CHANNELS
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.reference import FLOOR
+from torchbss.kernels.rules import UpdateRule
 from torchbss.parts.models import State
 from torchbss.parts.nmf import NMF
 from torchbss.parts.scaling import SCALINGS
@@ -35,7 +37,7 @@ class FastMNMF2(DemixingLoop):
         self,
         n_iter: int = 100,
         n_components: int = 8,
-        update: str = "iss",
+        update: str | UpdateRule = "iss",
         degrees_of_freedom: float | None = None,
         seed: int = 0,
         **options: Any,
@@ -58,5 +60,9 @@ class FastMNMF2(DemixingLoop):
     def _outputs(self, iteration: Iteration, W: Tensor, state: State) -> Solution:
         mixture, (basis, activations, gains) = iteration.mixture, state
         rows = SCALINGS[self.scaling](W, mixture.reference_row(self.reference)) * W
-        sources = wiener_filter(ops.demix(rows, mixture.signal), basis @ activations, gains, FLOOR**2)
-        return Solution(sources[:, : self.n_sources], W @ mixture.whitener)
+
+        def filtered(rows: Tensor, X: Tensor) -> Tensor:
+            return wiener_filter(ops.demix(rows, X), basis @ activations, gains, FLOOR**2)[:, : self.n_sources]
+
+        apply = partial(filtered, rows @ mixture.whitener)
+        return Solution(filtered(rows, mixture.signal), W @ mixture.whitener, apply=apply)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchbss import geometry, stft
-from torchbss.core.channels import DEAD, as_waveform, check_finite
+from torchbss.core.channels import DEAD, as_waveform, check_finite, live_reference
 from torchbss.core.options import optional_count, whole_number
+from torchbss.kernels import ops
 from torchbss.kernels.rules import TINY
-from torchbss.kernels.tracking import track
 from torchbss.parts.whitening import whiten
 
 FRAME_SECONDS = 0.128
@@ -188,10 +188,7 @@ class OnlineSeparator(nn.Module):
         else:
             penalty, price = torch.view_as_complex(self.nulls.to(rate)), self.prior_weight + EARLY_PRIOR * early**4
         amounts = torch.cat([rate, LOADING + EARLY_LOADING * early**8, price], 1)
-        reference = self._live_reference(input_power.sum(2, keepdim=True))
-        Y, W, V = track(x, scale, weights, state.filters, state.covariances, penalty, amounts, reference)
+        loudness = input_power.sum(2)
+        reference = live_reference(loudness > DEAD * loudness.amax(1, keepdim=True), self.reference)[:, None, None]
+        Y, W, V = ops.track(x, scale, weights, state.filters, state.covariances, penalty, amounts, reference)
         return Y, OnlineState(*state[:3], W, V, input_power, output_power, filled)
-
-    def _live_reference(self, loudness: Tensor) -> Tensor:
-        live = (loudness > DEAD * loudness.amax(1, keepdim=True)).roll(-self.reference, 1)
-        return (live.byte().argmax(1, keepdim=True) + self.reference) % loudness.shape[1]

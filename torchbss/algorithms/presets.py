@@ -5,13 +5,14 @@ from typing import Any
 from torch import nn
 
 from torchbss.algorithms.loop import DemixingLoop
+from torchbss.kernels.rules import UpdateRule
 from torchbss.parts.models import source_model
 from torchbss.parts.nmf import NMF
 from torchbss.parts.priors import BeamformerPrior
 
 
 class FDICA(DemixingLoop):
-    """Frequency-domain ICA: each bin is separated alone, and the bins' orders are then repaired.
+    """Frequency-domain ICA: each bin is separated alone, and the bins' orders are then aligned.
 
     The default is the scaled natural gradient of Douglas and Gupta (2007) with the score ``y / |y|``. With
     ``update="ip"``, ``"ip2"`` or ``"iss"`` it is auxiliary-function ICA (Ono and Miyabe, 2010).
@@ -24,7 +25,7 @@ class FDICA(DemixingLoop):
     def __init__(
         self,
         n_iter: int = 150,
-        update: str = "scaled_ng",
+        update: str | UpdateRule = "scaled_ng",
         model: str | nn.Module = "laplace",
         permutation: str | nn.Module | None = "correlation",
         **options: Any,
@@ -33,7 +34,7 @@ class FDICA(DemixingLoop):
 
 
 class MAPICA(DemixingLoop):
-    """Maximum a posteriori ICA with a beamformer prior (equations 9 to 16 of the MAP ICA paper), with no repair stage.
+    """Maximum a posteriori ICA with a beamformer prior (equations 9 to 16 of the MAP ICA paper).
 
     It starts at the prior's mean. Each iteration updates the posterior over source configurations, then the filters.
     The paper's own rule is ``update="ng"``. ``solve`` returns the posterior too.
@@ -48,7 +49,7 @@ class MAPICA(DemixingLoop):
         self,
         prior: BeamformerPrior,
         n_iter: int = 150,
-        update: str = "scaled_ng",
+        update: str | UpdateRule = "scaled_ng",
         model: str | nn.Module = "laplace",
         **options: Any,
     ) -> None:
@@ -56,7 +57,7 @@ class MAPICA(DemixingLoop):
 
 
 class AuxIVA(DemixingLoop):
-    """Independent vector analysis (Ono, 2011): a source's bins share their weights, so no repair is needed.
+    """Independent vector analysis (Ono, 2011): a source's bins share their weights, so no alignment is needed.
 
     ``model`` is ``"laplace"``, ``"gauss"``, a :class:`~torchbss.SourceModel`, or any module from power to weights.
     With fewer sources than channels this is OverIVA (Scheibler and Ono, 2019).
@@ -67,7 +68,7 @@ class AuxIVA(DemixingLoop):
     """
 
     def __init__(
-        self, n_iter: int = 50, update: str = "iss", model: str | nn.Module = "laplace", **options: Any
+        self, n_iter: int = 50, update: str | UpdateRule = "iss", model: str | nn.Module = "laplace", **options: Any
     ) -> None:
         super().__init__(n_iter, source_model(model, across_bins=True), update, **options)
 
@@ -84,7 +85,7 @@ class ILRMA(DemixingLoop):
         self,
         n_iter: int = 100,
         n_components: int = 2,
-        update: str = "iss",
+        update: str | UpdateRule = "iss",
         degrees_of_freedom: float | None = None,
         seed: int = 0,
         **options: Any,

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d
 
 from torchbss.algorithms import fir
-from torchbss.core.channels import DEAD, as_waveform, check_finite
+from torchbss.core.channels import DEAD, as_waveform, check_finite, live_reference
+from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
-from torchbss.kernels.ops import without_autocast
 from torchbss.parts.constraint import ScaledGradient
 from torchbss.parts.models import NONLINEARITIES
 from torchbss.stft import istft, stft
@@ -60,16 +60,12 @@ class TimeDomainSeparator(nn.Module):
             guess = None
             if self.start is not None:
                 guess = _unit_power(fir.apply_response(self.start.to(x.device, x.dtype.to_complex()), centred))
-            y = _as_heard_by(_live_microphone(centred, x, reference), _unit_power(self.demix(centred, guess)))
+            channel = live_reference(centred.square().mean(-1) > DEAD, reference)
+            microphone = x.take_along_dim(channel[..., None, None], -2).squeeze(-2)
+            y = _as_heard_by(microphone, _unit_power(self.demix(centred, guess)))
             if n_sources < y.shape[-2]:
                 y = y.take_along_dim(y.square().sum(-1, keepdim=True).topk(n_sources, -2).indices, -2)
             return y * peak
-
-
-def _live_microphone(centred: Tensor, x: Tensor, reference: int) -> Tensor:
-    """The reference channel of ``x`` or, if that is dead, the next live one."""
-    live = (centred.square().mean(-1, keepdim=True) > DEAD).roll(-reference, -2)
-    return x.take_along_dim((live.byte().argmax(-2, keepdim=True) + reference) % x.shape[-2], -2).squeeze(-2)
 
 
 def _unit_power(x: Tensor) -> Tensor:

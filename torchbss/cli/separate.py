@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 import torchbss
 from torchbss.arrays import read_array
-from torchbss.chunks import needs_chunks, separated_blocks
+from torchbss.chunks import needs_chunks
 from torchbss.cli.inspection import check_channels, faults
 from torchbss.cli.jobs import Job, find_jobs, passed_over
 from torchbss.cli.messages import complain, say
@@ -126,20 +126,14 @@ def _blocks(recording: Recording, positions: np.ndarray | None, settings: Settin
     rate, shape = recording.sample_rate, (len(recording.channels), recording.length)
 
     short = not needs_chunks(*shape, rate)
-    n_ordered = len(settings.options.get("azimuths", []))
-    loudest_only = settings.options.get("n_sources") == 1 and not short and not n_ordered
-    options = {**settings.options, "n_sources": 2} if loudest_only else settings.options
-
-    @torch.no_grad()
-    def separate(chunk: Tensor) -> Tensor:
-        return torchbss.separate(chunk, rate, mic_positions=positions, device=settings.device, **options)
+    layer = torchbss.Separator(rate, mic_positions=positions, **settings.options).to(settings.device)
 
     def read(start: int, stop: int) -> Tensor:
         return torch.from_numpy(recording.read(start, stop))
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
     with tqdm(desc="separating", total=shape[1], unit_scale=1 / rate, bar_format=layout, disable=short) as progress:
-        for block in separated_blocks(separate, read, *shape, rate, n_ordered, loudest_only):
+        for block in layer.requires_grad_(False).blocks(read, *shape, settings.device):
             progress.update(block.shape[-1])
             yield block
 

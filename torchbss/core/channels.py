@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-MAX_CHANNELS = 16
+MAX_CHANNELS = MAX_SOURCES = 16
 DEAD = 1e-6  # a channel's power over the loudest one's
 
 
@@ -20,8 +20,8 @@ def as_waveform(x: Any) -> Tensor:
     if x.is_complex():
         raise ValueError("the input is complex: give a waveform, or use a spectral module such as torchbss.AuxIVA")
     check_channel_count(x.shape[-2] if x.ndim > 1 else 1, tuple(x.shape), "(..., channel, sample)")
-    if x.shape[-1] == 0:
-        raise ValueError("the input has no samples")
+    if x.numel() == 0:
+        raise ValueError(f"the input has no {'items' if x.shape[-1] else 'samples'}: its shape is {tuple(x.shape)}")
     return x if x.dtype == torch.float64 else x.float()
 
 
@@ -39,6 +39,11 @@ def check_finite(x: Tensor) -> None:
     if x.numel() and not torch.stack(torch.aminmax(x)).isfinite().all():
         *_, channel, sample = (~x.isfinite()).nonzero()[0].tolist()
         raise ValueError(f"the input has a NaN or infinite value, first in channel {channel} at sample {sample}")
+
+
+def live_reference(live: Tensor, reference: int) -> Tensor:
+    """The channel ``reference`` or, if that is dead, the next live one: ``(...)`` from booleans ``(..., channel)``."""
+    return (live.roll(-reference, -1).byte().argmax(-1) + reference) % live.shape[-1]
 
 
 def unusable_channels(x: Any) -> dict[int, str]:

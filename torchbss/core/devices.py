@@ -1,6 +1,10 @@
-"""The ``--device`` option."""
+"""Where, and in which mode of torch, a computation runs."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
+from torch import Tensor
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -11,3 +15,18 @@ def choose_device(name: str | None) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:  # torch raises each, depending on how it was built
         raise ValueError(f"cannot use the device {name}: {str(error).splitlines()[0].split('. ')[0]}") from None
     return torch.device(name)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager:
+    kind = "cpu" if like.is_meta else like.device.type
+    # torch.export would record even a switch that changes nothing, and could not load it again.
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
+
+
+def records_graph(*values: Any) -> bool:
+    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
+
+
+def gradients(enabled: bool) -> AbstractContextManager:
+    """``torch.set_grad_enabled``, except under ``torch.export``, which cannot load such a switch again."""
+    return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(enabled)

@@ -1,5 +1,5 @@
-"""The primitives that every separator is made of.
+"""The primitives that every separator is made of: their plain-torch specifications, and their fused kernels.
 
-``reference`` specifies them in plain torch, ``cpu`` and ``cuda`` repeat them as fused kernels, ``backends`` chooses
-among those, and ``ops`` makes each one a differentiable operator.
+The modules beside ``reference`` specify them. ``cpu`` and ``cuda`` repeat them as kernels, ``backends`` chooses among
+those, and ``ops`` registers each one as a differentiable operator.
 """

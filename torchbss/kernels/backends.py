@@ -10,20 +10,12 @@ from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
-
-from torchbss.kernels import reference
 
 # name: (module, the device on which it is the automatic choice)
 BACKENDS = {"reference": ("reference", None), "numba": ("cpu", "cpu"), "triton": ("cuda", "cuda")}
-CACHE_BYTES = 6 * 2**20
+Primitive = Callable[..., Any]
 _requested = os.environ.get("TORCHBSS_BACKEND", "auto")
 _failed: set[str] = set()
-
-
-def cached_items(batch: Tensor, growth: int = 1) -> int:
-    """How many items to take at a time, so that on a CPU ``growth`` times their bytes stay in the last cache."""
-    return max(CACHE_BYTES // max(growth * batch[:1].nbytes, 1), 1) if batch.is_cpu else len(batch)
 
 
 @contextmanager
@@ -61,33 +53,32 @@ def _give_up(name: str, error: Exception) -> None:
         warnings.warn(f"torchbss runs on plain torch, as {name} failed: {type(error).__name__}: {cause}", stacklevel=2)
 
 
-def _guarded(name: str, kernel: Callable[..., Tensor], plain: Callable[..., Tensor], *inputs: Any) -> Tensor:
+def _guarded(name: str, specification: Primitive, *inputs: Any) -> Any:
     try:
-        return kernel(*inputs)
-    except torch.OutOfMemoryError:
+        return _kernel(name, specification)(*inputs)
+    except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a missing C compiler, an old driver and a compiler's fault each raise their own kind
-        result = plain(*inputs)  # if this raises too, the input was at fault
+        result = specification(*inputs)  # if this raises too, the input was at fault
         _give_up(name, error)
         return result
 
 
+def _kernel(name: str, specification: Primitive) -> Primitive:
+    return getattr(_load(name), specification.__name__, specification)
+
+
 @cache
-def _automatic(primitive: str, device: torch.device) -> Callable[..., Tensor]:
-    plain = getattr(reference, primitive)
+def _automatic(specification: Primitive, device: torch.device) -> Primitive:
     for name, (_, home) in BACKENDS.items():
         if home == device.type and name not in _failed:
-            try:
-                kernel = getattr(_load(name), primitive)
-            except Exception as error:
-                _give_up(name, error)
-            else:
-                return kernel if home == "cpu" else partial(_guarded, name, kernel, plain)
-    return plain
+            return partial(_guarded, name, specification)
+    return specification
 
 
-def implementation(primitive: str, device: torch.device) -> Callable[..., Tensor]:
-    """The automatic choice falls back to the reference for good, with one warning. A requested one raises."""
-    if _requested == "auto":
-        return _automatic(primitive, device)
-    return getattr(_load(_requested), primitive)
+def implementation(specification: Primitive, device: torch.device) -> Primitive:
+    """The back end's namesake of a specification, or the specification itself if there is none.
+
+    When a kernel fails, the automatic choice falls back to plain torch for good, with one warning. A request raises.
+    """
+    return _automatic(specification, device) if _requested == "auto" else _kernel(_requested, specification)

@@ -1,84 +1,17 @@
-"""Each primitive as a ``torch.ops.torchbss`` operator, with one backward pass for all back ends.
+"""The registry of primitives: each one's specification and, where it has its own, its backward pass."""
 
-Shapes and equations are in :mod:`torchbss.kernels.reference`. An operator keeps only its inputs for backward.
-"""
-
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchbss.kernels import reference, rules
-from torchbss.kernels.backends import implementation
-
-Gradients = tuple[Tensor | None, ...]
-
-
-def operator(
-    specification: Callable[..., Tensor],
-    backward: Callable[..., Gradients] | None = None,
-    fake: Callable[..., Tensor] | None = None,
-) -> Callable[..., Tensor]:
-    """Registers a reference function under its own name.
-
-    ``backward(grad, needed, *inputs)`` returns the gradients of the leading inputs. By default autograd
-    differentiates the reference. ``fake`` gives the output's shape, for a reference that fake tensors cannot run.
-    """
-    name = specification.__name__
-    gradients = backward or partial(replay, specification)
-
-    def run(*inputs: Any) -> Tensor:
-        return implementation(name, inputs[0].device)(*inputs).contiguous()
-
-    def save(ctx: Any, inputs: tuple, output: Tensor) -> None:
-        ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
-        ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
-
-    def differentiate(ctx: Any, grad: Tensor) -> Gradients:
-        inputs = [
-            other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.settings, strict=True)
-        ]
-        with without_autocast(grad):
-            leading = gradients(grad, ctx.needs_input_grad, *inputs)
-        return *leading, *[None] * (len(inputs) - len(leading))
-
-    # torch.library.custom_op would do the same, but imports the compiler, for over a second, on its first call.
-    qualified = f"torchbss::{name}"
-    torch.library.define(qualified, torch.library.infer_schema(specification, mutates_args=()))
-    torch.library.impl(qualified, "default", run)
-    torch.library.register_fake(qualified, lambda *inputs: (fake or specification)(*inputs).contiguous())
-    torch.library.register_autograd(qualified, differentiate, setup_context=save)
-    registered = getattr(torch.ops.torchbss, name).default
-
-    def call(*inputs: Any) -> Tensor:
-        plain = type(inputs[0]) is Tensor and not inputs[0].is_meta and not torch.compiler.is_compiling()
-        return run(*inputs) if plain and not records_graph(*inputs) else registered(*inputs)
-
-    return call
+from torchbss.kernels import matching, prediction, reference, tracking
+from torchbss.kernels.operators import Gradients, operator, replay
+from torchbss.kernels.rules import RULES, abs2
 
 
-def without_autocast(like: Tensor) -> torch.autocast:
-    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)
-
-
-def records_graph(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
-
-
-def replay(function: Callable[..., Tensor], grad: Tensor, needed: tuple[bool, ...], *inputs: Any) -> Gradients:
-    """Gradients of ``function``, found by running it again under autograd."""
-    keep_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # A fresh node for each input keeps apart inputs that are one tensor, or that depend on each other.
-        inputs = tuple(value.view_as(value) if need else value for value, need in zip(inputs, needed, strict=True))
-        wanted = [value for value, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(function(*inputs), wanted, grad, create_graph=keep_graph, allow_unused=True))
-    return tuple(next(found) if need else None for need in needed)
-
-
-def demix_backward(grad: Tensor, needed: tuple[bool, ...], W: Tensor, X: Tensor) -> Gradients:
+def _demix_backward(grad: Tensor, needed: tuple[bool, ...], W: Tensor, X: Tensor) -> Gradients:
     return correlate(grad, X) if needed[0] else None, demix(W.mH, grad) if needed[1] else None
 
 
@@ -120,17 +53,46 @@ class _LastSteering(torch.autograd.Function):
         return found[:, :, -1], found[:, :, :-1]
 
 
-def _last_steering(W: Tensor, V: Tensor, prior: None, step: Tensor, rule: str, exponent: float) -> Tensor:
-    return _LastSteering.apply(W, rules.prepared(W, V, prior, step, rule)[0])
+def _last_steering(W: Tensor, V: Tensor, prior: None, step: Tensor, exponent: float) -> Tensor:
+    return _LastSteering.apply(W, RULES["iss"].prepared(W, V, prior, step)[0])
 
 
 def _update_backward(grad: Tensor, needed: tuple[bool, ...], *inputs: Any) -> Gradients:
-    *_, prior, _, _, rule, _, n_iter = inputs
-    sweep = _last_steering if (rule, n_iter) == ("iss", 1) and prior is None else rules.sweep
-    return replay(partial(reference.iterate, power, covariance, sweep), grad, needed, *inputs)
+    *tensors, contrast, name, exponent, n_iter = inputs
+    rule = _last_steering if (name, n_iter) == ("iss", 1) and tensors[4] is None else RULES[name]
+    iterate = partial(reference.iterate, power, covariance)
+    return replay(iterate, grad, needed, *tensors, contrast, rule, exponent, n_iter)
 
 
-demix = operator(reference.demix, demix_backward)
+def _subtract_future(Y: Tensor, G: Tensor, X: Tensor, delay: int) -> Tensor:
+    """``Y`` less the adjoint of ``G u``, applied to ``X``."""
+    return subtract_past(Y.flip(-1), G.mH, X.flip(-1), delay).flip(-1)
+
+
+def _prediction_error_backward(
+    grad: Tensor, needed: tuple[bool, ...], X: Tensor, weights: Tensor, taps: int, delay: int, loading: float
+) -> Gradients:
+    """The normal equations are differentiated implicitly: their adjoint ``L`` is ``grad``'s own regression."""
+    G, L = (regress_on_past(target, X, weights, taps, delay, loading) for target in (None, grad))
+    zeros = torch.zeros_like(X)
+    Y, S = subtract_past(X, G, X, delay), subtract_past(zeros, -L, X, delay)
+    Z = grad - weights * S
+    grad_X = _subtract_future(_subtract_future(Z, G, Z, delay), L, weights * Y, delay)
+    # The loading is a share of each lag's weighted energy, so it has a gradient too.
+    shares = -loading * (L.conj() * G).real.sum(-1, keepdim=True).to(X.dtype)
+    later_weights = _subtract_future(zeros, shares, weights.to(X.dtype).expand_as(X[:, :1]), delay)
+    earlier_power = subtract_past(zeros[:, :1], shares, abs2(X).to(X.dtype), delay)
+    grad_weights = (earlier_power - (S.conj() * Y).sum(1, keepdim=True)).real
+    return grad_X + 2 * X * later_weights, grad_weights.sum_to_size(weights.shape)
+
+
+def _steer_from_past_backward(grad: Tensor, needed: tuple[bool, ...], W: Tensor, Y: Tensor, *rest: Any) -> Gradients:
+    X, weights, taps, delay = rest
+    grad, grad_X, grad_weights = steer_from_past_backward(demix(W, Y), X, weights, grad, taps, delay)
+    return *_demix_backward(grad, needed, W, Y), grad_X, grad_weights
+
+
+demix = operator(reference.demix, _demix_backward)
 correlate = operator(reference.correlate, _correlate_backward)
 power = operator(reference.power, _power_backward)
 covariance = operator(reference.covariance, _covariance_backward)
@@ -143,3 +105,12 @@ prior_terms = operator(reference.prior_terms)
 steer_backward = operator(reference.steer_backward, fake=lambda W, V, grad: torch.cat([V, W[:, :, None]], 2))
 map_update = operator(reference.map_update)
 nmf = operator(reference.nmf)
+assign = operator(matching.assign, fake=lambda scores: scores.new_empty(scores.shape[:-1], dtype=torch.long))
+regress_on_past = operator(prediction.regress_on_past)
+subtract_past = operator(prediction.subtract_past)
+prediction_error = operator(prediction.prediction_error, _prediction_error_backward)
+steer_from_past = operator(prediction.steer_from_past, _steer_from_past_backward)
+steer_from_past_backward = operator(
+    prediction.steer_from_past_backward, fake=lambda *inputs: tuple(map(torch.empty_like, inputs[:3]))
+)
+track = operator(tracking.track)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbss.kernels.rules import TINY, abs2, iss, sweep
+from torchbss.kernels.rules import RULES, TINY, abs2, iss
 
 FLOOR = 1e-6  # of a power whose mean is near one
 CONTRASTS = {"laplace": lambda P: (P + FLOOR).rsqrt(), "cubic": lambda P: P}
@@ -67,21 +67,20 @@ def update(
     exponent: float,
     n_iter: int,
 ) -> Tensor:
-    """``n_iter`` times :func:`covariance` and :func:`~torchbss.kernels.rules.sweep`, on square ``W``.
+    """``n_iter`` times :func:`covariance` and ``RULES[rule]``, on square ``W``.
 
     Without ``weights``, each round takes them from that bin's own power through ``CONTRASTS[contrast]``.
     ``frames``, real ``(B,)``, counts each item's frames; ``X`` is zero beyond them.
     """
-    inputs = (X, W, weights, frames, prior, step, contrast, rule, exponent, n_iter)
-    return iterate(power, covariance, sweep, *inputs)
+    return iterate(power, covariance, X, W, weights, frames, prior, step, contrast, RULES[rule], exponent, n_iter)
 
 
-def iterate(power: Callable, covariance: Callable, sweep: Callable, *inputs: Any) -> Tensor:
-    """:func:`update` from the given parts, so that its backward pass can replay it on the kernels."""
+def iterate(power: Callable, covariance: Callable, *inputs: Any) -> Tensor:
+    """:func:`update` from the given parts, for its backward pass and for rules that have no kernel."""
     X, W, weights, frames, prior, step, contrast, rule, exponent, n_iter = inputs
     for _ in range(n_iter):
         now = CONTRASTS[contrast](power(W, X, False)) if weights is None else weights
-        W = sweep(W, covariance(X, now) / frames[:, None, None, None, None], prior, step, rule, exponent)
+        W = rule(W, covariance(X, now) / frames[:, None, None, None, None], prior, step, exponent)
     return W
 
 

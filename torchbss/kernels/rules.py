@@ -1,6 +1,6 @@
-"""Reference update rules: pure functions of each bin's small matrices.
+"""Update rules: pure functions of each bin's small matrices.
 
-``W`` is ``(..., M, M)`` with one filter a row. ``V`` is ``(..., M, M, M)``, one Hermitian matrix a row, and ``h`` is
+``W``, ``(..., M, M)``, is the demixing matrix. ``V`` is ``(..., M, M, M)``, one Hermitian matrix a row, and ``h`` is
 ``(..., M, M)``, one vector a row. Every rule lowers
 
     J(W) = sum_n [w_n V_n w_n^H - 2 Re(w_n h_n^H)] - log |det W|^2.
@@ -12,8 +12,6 @@ from torch import Tensor
 LOADING = 2e-6  # just above what single precision resolves in a covariance
 TINY = 1e-30
 EIGENVALUE_GAP = 1e-5  # keeps IP2's eigenvectors defined when its two sources look alike
-GRADIENT_RULES = ("scaled_ng", "ng")
-RULES = (*GRADIENT_RULES, "ip", "ip2", "iss")
 
 
 def abs2(z: Tensor) -> Tensor:
@@ -113,28 +111,79 @@ def _pencil_eigenvectors(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]
     return larger[..., None], smaller[..., None]
 
 
-def prepared(W: Tensor, V: Tensor, prior: Tensor | None, step: Tensor, rule: str) -> tuple[Tensor, Tensor | None]:
-    """The ``V`` and ``h`` of the cost, from the arguments of :func:`sweep`."""
-    V, h = V + LOADING * (_trace(V) + 1) * _identity(W), None
-    if prior is not None:
-        if rule in GRADIENT_RULES:  # a stiff prior would make a fixed step overshoot
-            reach = step[:, None] * abs2(W).sum((-2, -1))
-            prior = prior / (1 + reach[..., None, None, None] * _trace(prior))
-        V, h = V + prior[..., :-1, :], prior[..., -1, :]
-    return V, h
+class UpdateRule:
+    """One update of each bin's demixing matrix. Subclass it, define :meth:`update`, and pass it as ``update=``.
 
+    Rules lower ``J(W) = sum_n [w_n V_n w_n^H - 2 Re(w_n h_n^H)] - log |det W|^2``. One that is written in torch alone
+    runs on any device, on the fused passes over the signal, and autograd differentiates it.
 
-def sweep(W: Tensor, V: Tensor, prior: Tensor | None, step: Tensor, rule: str, exponent: float) -> Tensor:
-    """One update of every row of ``W``, ``(batch, freq, M, M)``.
-
-    ``V`` is ``(batch, freq, M, M, M)`` and ``step`` is ``(batch,)``. ``prior`` is ``(batch, freq, M, M + 1, M)``: for
-    each row, a precision to add to ``V``, above its ``h``.
+    >>> import torchbss
+    >>> class HalfSteering(UpdateRule):
+    ...     def update(self, W, V, h, step, exponent):
+    ...         return (W + iss(W, V, h)) / 2
+    >>> torchbss.AuxIVA(5, HalfSteering())(torch.randn(2, 9, 40, dtype=torch.cfloat)).shape
+    torch.Size([2, 9, 40])
     """
-    V, h = prepared(W, V, prior, step, rule)
-    if rule in GRADIENT_RULES:
+
+    takes_prior = True
+    is_gradient = False  # a fixed step, which must be bounded beside a stiff prior
+    is_scale_free = True  # so that its start may be brought to unit power
+
+    def update(self, W: Tensor, V: Tensor, h: Tensor | None, step: Tensor, exponent: float) -> Tensor:
+        """The next ``W``, ``(batch, freq, M, M)``, from weighted spatial covariances ``V``, ``(batch, freq, M, M, M)``.
+
+        ``h``, shaped like ``W``, is a prior's linear term or None. ``step`` is ``(batch, 1, 1, 1)``, and
+        ``exponent`` is the source model's ``scale_exponent``.
+        """
+        raise NotImplementedError
+
+    @property
+    def kernel(self) -> str | None:
+        """Its name in the kernels. A subclass has none, so it can never run as its parent."""
+        return next((name for name, rule in RULES.items() if type(rule) is type(self)), None)
+
+    def prepared(self, W: Tensor, V: Tensor, prior: Tensor | None, step: Tensor) -> tuple[Tensor, Tensor | None]:
+        V, h = V + LOADING * (_trace(V) + 1) * _identity(W), None
+        if prior is not None:
+            if self.is_gradient:
+                reach = step[:, None] * abs2(W).sum((-2, -1))
+                prior = prior / (1 + reach[..., None, None, None] * _trace(prior))
+            V, h = V + prior[..., :-1, :], prior[..., -1, :]
+        return V, h
+
+    def __call__(self, W: Tensor, V: Tensor, prior: Tensor | None, step: Tensor, exponent: float) -> Tensor:
+        """``prior`` is ``(batch, freq, M, M + 1, M)``: for each row, a precision to add to ``V``, above its ``h``."""
+        return self.update(W, *self.prepared(W, V, prior, step), step[:, None, None, None], exponent)
+
+
+class ScaledNaturalGradient(UpdateRule):
+    is_gradient = True
+
+    def update(self, W: Tensor, V: Tensor, h: Tensor | None, step: Tensor, exponent: float) -> Tensor:
         rows = (W[..., None] * V).sum(-2)
         G = (rows if h is None else rows - h) @ W.mH
-        return gradient_step(W, G, step[:, None, None, None], exponent if rule == "scaled_ng" else None)
-    if rule == "ip2":
+        return gradient_step(W, G, step, exponent if self.is_scale_free else None)
+
+
+class NaturalGradient(ScaledNaturalGradient):
+    is_scale_free = False
+
+
+class IP(UpdateRule):
+    def update(self, W: Tensor, V: Tensor, h: Tensor | None, step: Tensor, exponent: float) -> Tensor:
+        return ip(W, V, h)
+
+
+class IP2(UpdateRule):
+    takes_prior = False
+
+    def update(self, W: Tensor, V: Tensor, h: Tensor | None, step: Tensor, exponent: float) -> Tensor:
         return ip2(W, V)
-    return iss(W, V, h) if rule == "iss" else ip(W, V, h)
+
+
+class ISS(UpdateRule):
+    def update(self, W: Tensor, V: Tensor, h: Tensor | None, step: Tensor, exponent: float) -> Tensor:
+        return iss(W, V, h)
+
+
+RULES = {"scaled_ng": ScaledNaturalGradient(), "ng": NaturalGradient(), "ip": IP(), "ip2": IP2(), "iss": ISS()}

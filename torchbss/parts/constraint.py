@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from torchbss.core.devices import without_autocast
 from torchbss.kernels import rules
-from torchbss.kernels.ops import without_autocast
 from torchbss.parts.models import nonlinearity_model
 
 

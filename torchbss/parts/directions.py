@@ -7,7 +7,6 @@ from torch.nn.functional import pad
 from torchbss import geometry, stft
 from torchbss.kernels import ops
 from torchbss.kernels.rules import TINY, abs2
-from torchbss.parts.assignment import Assigner
 
 GRID_STEP = 2.0  # degrees
 ELEVATIONS = (0.0, 20.0, 35.0, 50.0)  # a talker above a flat array has shorter delays than any in its plane
@@ -120,4 +119,4 @@ class DirectionFinder(nn.Module):
         wanted = torch.stack([geometry.lead_times(positions, azimuths, up).mT for up in self.named_elevations], -2)
         scores = -(wanted[..., :, None, :, :] - found[..., None, :, None, :]).square().sum(-1).amin(-1)
         n = places.shape[-1]
-        return Assigner(n, found)(pad(scores, (0, 0, 0, n - scores.shape[-2])))
+        return ops.assign(pad(scores, (0, 0, 0, n - scores.shape[-2])))

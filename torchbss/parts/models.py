@@ -22,13 +22,17 @@ class SourceModel(nn.Module):
     bins together. Without, it sees ``(B, N, F, T)``.
     """
 
-    contrast = ""  # the kernels' name for it, if they can apply it themselves
     takes_pieces = False  # whether it may be shown a batch a few items at a time
     scale_exponent = 0.0  # c = d^-exponent undoes a change of scale in the scaled gradient; 0 if there is none
 
     def __init__(self, across_bins: bool = False) -> None:
         super().__init__()
         self.across_bins = across_bins
+
+    @property
+    def contrast(self) -> str:
+        """The kernels' name for it, if they can apply it themselves."""
+        return ""
 
     def weights(self, power: Tensor) -> Tensor:
         raise NotImplementedError
@@ -58,7 +62,11 @@ class GeneralisedGaussian(SourceModel):
         if not shape > 0:
             raise ValueError(f"shape must be positive, not {shape}")
         self.shape, self.scale_exponent = shape, 1 / shape
-        self.contrast = {1.0: "laplace", 4.0: "cubic"}.get(shape, "")
+
+    @property
+    def contrast(self) -> str:
+        is_ours = type(self) in (GeneralisedGaussian, Laplace)  # a subclass must never run as its parent
+        return {1.0: "laplace", 4.0: "cubic"}.get(self.shape, "") if is_ours else ""
 
     def weights(self, power: Tensor) -> Tensor:
         return CONTRASTS[self.contrast](power) if self.contrast else (power + FLOOR) ** (self.shape / 2 - 1)
@@ -150,20 +158,32 @@ class Bands(SourceModel):
 class Learned(SourceModel):
     """Wraps any module from power ``(B, N, F, T)`` to positive weights, ``(B, N, F, T)`` or ``(B, N, 1, T)``.
 
-    The module sees each source at a mean power of one, in the precision of its own parameters.
+    The module sees each source at a mean power of one, in the precision of its own parameters. It never sees padding:
+    the items of a padded batch go through it in groups of equal length.
     """
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
 
+    def start(self, mixture: WhiteMixture, n_sources: int) -> State:
+        return (mixture.frames.long().cpu(),) if mixture.is_padded else ()
+
     def forward(self, power: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
-        level = mean_over_frames(power, mask).mean(2, keepdim=True) + FLOOR
-        precision = next(self.network.parameters(), power).dtype
-        weights = self.network((power / level).to(precision))
-        if weights.shape not in (power.shape, level.shape[:3] + power.shape[3:]):
+        power = power / (mean_over_frames(power, mask).mean(2, keepdim=True) + FLOOR)
+        if not state:
+            return self.weights(power), state
+        lengths, order = state[0].sort(stable=True)
+        lengths, counts = (part.tolist() for part in lengths.unique_consecutive(return_counts=True))
+        groups = zip(power[order].split(counts), lengths, strict=True)
+        weights = [nn.functional.pad(self.weights(own[..., :n]), (0, power.shape[-1] - n)) for own, n in groups]
+        return torch.cat(weights)[order.argsort()], state
+
+    def weights(self, power: Tensor) -> Tensor:
+        weights = self.network(power.to(next(self.network.parameters(), power).dtype))
+        if weights.shape not in (power.shape, (*power.shape[:2], 1, power.shape[3])):
             raise ValueError(f"the source model turned power {tuple(power.shape)} into weights {tuple(weights.shape)}")
-        return weights.to(power.dtype), state
+        return weights.to(power.dtype)
 
 
 MODELS: dict[str, type[SourceModel]] = {"laplace": Laplace, "gauss": Gauss, "tanh": Tanh, "bands": Bands}

@@ -1,21 +1,23 @@
-"""Permutation repair: puts each source on the same output in every bin.
+"""Permutation alignment: puts each source on the same output in every bin.
 
-A repair module maps the outputs' power ``(B, N, F, T)``, the mixing matrices ``(B, F, M, N)`` and the frame mask to
-``order``, ``(B, F, N)``: output n of a bin should be its row ``order[n]``. Scores are ``(B, F, output, row)``.
+An aligner maps the outputs' power ``(B, N, F, T)``, the mixing matrices ``(B, F, M, N)`` and the frame mask to
+``order``, ``(B, F, N)``: output n of a bin should be its row ``order[n]``. Each pass below finds scores
+``s``, ``(B, F, output, row)``, and gives each bin the order with the largest ``sum_n s_n,order[n]``.
 """
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from torchbss.kernels.ops import assign
 from torchbss.kernels.rules import TINY
-from torchbss.parts.assignment import Assigner, as_matrix
+from torchbss.parts.assignment import as_matrix
 from torchbss.parts.directions import DirectionFinder, pair_phases
 from torchbss.parts.models import mean_over_frames
 
 SEAM = 32  # bins on each side of a join that decide it
 BLOCK = 8  # bins that share a neighbourhood
-BAND = 16  # bins that turn together
+BAND = 16  # bins that are permuted together
 CLIMB = 6  # each step adds a sixth to the settled bands
 LOW_BINS = 512  # up to 2 kHz at the default frame, where a voice's harmonics stand apart
 MOST_PAIRED = 2048  # rows in the table of all pairs
@@ -35,8 +37,14 @@ def _standardise(values: Tensor, mask: Tensor) -> Tensor:
     return values.div_(torch.linalg.vector_norm(values, dim=-1, keepdim=True) + 1e-6)
 
 
-def signatures(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
-    """``(B, F, N, D)``, alike for one source in two bins: its share of the power, its log envelope and its phases."""
+def activity_features(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
+    """``u_fn``, ``(B, F, N, D)``, alike for one source in two bins.
+
+        u_fn = [c(z(P_fn / sum_k P_fk) + z(log(P_fn + 0.01))), c(phases of a_fn between microphones) / 4]
+
+    ``P_fn`` is an output's power over frames at a mean of one, and ``a_fn`` its column of the mixing matrix. ``z``
+    gives zero mean and unit length, and ``c`` takes away the mean over a bin's outputs.
+    """
     loudness = power[:, :, DC_BINS:].sum((1, 2), keepdim=True)
     mask = mask * (loudness >= SILENT * mean_over_frames(loudness, mask))
     power = power / (mean_over_frames(power, mask) + TINY)
@@ -47,8 +55,11 @@ def signatures(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
     return torch.cat([part.transpose(1, 2) for part in parts], -1)
 
 
-def merge_blocks(features: Tensor, assign: Assigner) -> Tensor:
-    """Joins neighbouring blocks of 1, 2, 4, ... bins, turning the upper one to match at the seam."""
+def merge_blocks(features: Tensor) -> Tensor:
+    """Joins neighbouring blocks of 1, 2, 4, ... bins, permuting the upper one to match at the seam.
+
+    ``s_nk = (sum of u_fn over the lower block's top bins) . (sum of u_gk over the upper block's bottom bins)``.
+    """
     bins, n = features.shape[1:3]
     head = tail = features
     turns = []
@@ -65,8 +76,8 @@ def merge_blocks(features: Tensor, assign: Assigner) -> Tensor:
     return order[:, :bins]
 
 
-def match_neighbours(features: Tensor, order: Tensor, assign: Assigner, bias: Tensor | float) -> Tensor:
-    """Matches each bin to the mean of the others, within a reach that narrows."""
+def match_neighbours(features: Tensor, order: Tensor, bias: Tensor | float) -> Tensor:
+    """``s_fnk = u_fk . sum_(g != f) exp(-|f - g| / r) u_gn / 2r``, for a reach ``r`` that narrows."""
     bins, n = features.shape[1:3]
     spare = -bins % BLOCK
     blocks = pad(features, (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).flatten(2, 3)
@@ -82,8 +93,8 @@ def match_neighbours(features: Tensor, order: Tensor, assign: Assigner, bias: Te
     return order
 
 
-def match_all_pairs(features: Tensor, order: Tensor, assign: Assigner, bias: Tensor | float) -> Tensor:
-    """Lets every bin vote on every other, by its squared correlation, so that harmonics find each other.
+def match_all_pairs(features: Tensor, order: Tensor, bias: Tensor | float) -> Tensor:
+    """``s_fnk = sum_g w(|f - g|) max(u_fk . u_gn, 0)^2``: squared, so that harmonics find each other.
 
     Distant bins vote first: a run of neighbours in the wrong order would only confirm itself.
     """
@@ -100,10 +111,11 @@ def match_all_pairs(features: Tensor, order: Tensor, assign: Assigner, bias: Ten
     return order
 
 
-def climb(features: Tensor, order: Tensor, assign: Assigner, low: int) -> Tensor:
-    """From bin ``low`` upwards, turns whole bands to match all those below, the nearer ones most.
+def match_bands_upward(features: Tensor, order: Tensor, low: int) -> Tensor:
+    """From bin ``low`` upwards, permutes whole bands to match all those below, the nearer ones most.
 
-    Neighbours alone lose a voice where vowels give way to fricatives.
+    ``s_bnk = sum_(c < b) max(u_bk . u_cn, 0)^2 / (3 + b - c)``. Neighbours alone lose a voice where vowels give
+    way to fricatives.
     """
     bins, n = features.shape[1:3]
     bands = pad(as_matrix(order, features) @ features, (0, 0, 0, 0, 0, -bins % BAND)).unflatten(1, (-1, BAND)).sum(2)
@@ -120,23 +132,23 @@ def climb(features: Tensor, order: Tensor, assign: Assigner, low: int) -> Tensor
     return order.gather(-1, torch.cat(turns, 1)[:, :, None].expand(-1, -1, BAND, -1).flatten(1, 2)[:, :bins])
 
 
-def align(features: Tensor, assign: Assigner, evidence: Tensor | None = None, order: Tensor | None = None) -> Tensor:
-    """The order that best fits the :func:`signatures`, and scores from other ``evidence``, starting from ``order``."""
+def align(features: Tensor, evidence: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+    """The order that best fits the :func:`activity_features` and other ``evidence``, starting from ``order``."""
     bins, n = features.shape[1:3]
     low = BAND * max(min(LOW_BINS, MOST_PAIRED // n, bins // 4) // BAND, 1)
-    order = merge_blocks(features, assign) if order is None else order
-    below = match_all_pairs(features[:, :low], order[:, :low], assign, 0 if evidence is None else evidence[:, :low] / 4)
+    order = merge_blocks(features) if order is None else order
+    below = match_all_pairs(features[:, :low], order[:, :low], 0 if evidence is None else evidence[:, :low] / 4)
     if low >= bins:
         return below
     order = torch.cat([below, order[:, low:]], 1)
     if evidence is None:
-        order = climb(features, order, assign, low)
-    order = match_neighbours(features, order, assign, 0 if evidence is None else evidence)
+        order = match_bands_upward(features, order, low)
+    order = match_neighbours(features, order, 0 if evidence is None else evidence)
     return torch.cat([below, order[:, low:]], 1)
 
 
 class CorrelationRepair(nn.Module):
-    """Blind repair, from how each output's activity correlates across bins (after Sawada et al., 2007).
+    """Blind permutation alignment, from how each output's activity correlates across bins (after Sawada et al., 2007).
 
     It looks at every ``stride``-th frame: frames overlap so much that half of them say nearly all.
     """
@@ -146,12 +158,12 @@ class CorrelationRepair(nn.Module):
         self.stride = stride
 
     def forward(self, power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
-        features = signatures(power[..., :: self.stride], mixing, mask[..., :: self.stride])
-        return align(features, Assigner(power.shape[1], power))
+        features = activity_features(power[..., :: self.stride], mixing, mask[..., :: self.stride])
+        return align(features)
 
 
 class DirectionRepair(nn.Module):
-    """Repair by direction of arrival or, ``with_correlation``, by both together (after Sawada et al., 2004).
+    """Permutation alignment by direction of arrival or, ``with_correlation``, by both (after Sawada et al., 2004).
 
     The directions are estimated from the filters. ``mic_positions`` is ``(channel, 2 or 3)`` in metres.
     """
@@ -163,20 +175,19 @@ class DirectionRepair(nn.Module):
         self.finder, self.with_correlation = DirectionFinder(mic_positions, sample_rate), with_correlation
 
     def forward(self, power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
-        assign = Assigner(power.shape[1], power)
         if not self.with_correlation:
-            return self._by_direction(mixing, assign)
-        features = signatures(power, mixing, mask)
-        order = align(features, assign)
-        return align(features, assign, self.weight * self._agreement(mixing, order), order)
+            return self._by_direction(mixing)
+        features = activity_features(power, mixing, mask)
+        order = align(features)
+        return align(features, self.weight * self._agreement(mixing, order), order)
 
     def _agreement(self, mixing: Tensor, order: Tensor) -> Tensor:
         return self.finder.agreement(mixing, self.finder(mixing.take_along_dim(order[:, :, None], -1)))
 
-    def _by_direction(self, mixing: Tensor, assign: Assigner) -> Tensor:
+    def _by_direction(self, mixing: Tensor) -> Tensor:
         """Peels off one direction at a time, with its best column in every bin, then alternates like k-means."""
         left, places = mixing, []
-        for _ in range(assign.n):
+        for _ in range(mixing.shape[-1]):
             places.append(self.finder.response(pair_phases(left)).sum(1, keepdim=True).argmax(-1))
             fit = self.finder.agreement(left, places[-1])
             left = left * (fit < fit.amax(-1, keepdim=True))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchbss import geometry, stft
+from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
-from torchbss.kernels.ops import without_autocast
 
 FORMAT_VERSION = 1
 LEARNABLE = ("means", "covariances", "weights", "azimuths", "mic_positions")

@@ -1,4 +1,4 @@
-"""First filters. All are square, and act on the white signal."""
+"""First demixing matrices. All are square, and act on the white signal."""
 
 import torch
 from torch import Tensor
@@ -36,10 +36,10 @@ def completed(rows: Tensor, mixture: WhiteMixture, nudge: float | Tensor = NUDGE
 
 def unit_power(filters: Tensor, mixture: WhiteMixture) -> Tensor:
     """Filters ``(B or 1, F, N, M)`` for the microphones, each scaled to an output power of one."""
-    return filters / (torch.linalg.vector_norm(filters @ mixture.colouring, dim=-1, keepdim=True) + TINY)
+    return filters / (torch.linalg.vector_norm(filters @ mixture.dewhitener, dim=-1, keepdim=True) + TINY)
 
 
-def first_filters(start: str | Tensor, mixture: WhiteMixture, n_sources: int, normalised: bool) -> Tensor:
+def first_demixing(start: str | Tensor, mixture: WhiteMixture, n_sources: int, normalised: bool) -> Tensor:
     """From a name, or from ``(B, F, source, channel)`` filters for the microphones.
 
     ``normalised`` brings the outputs to a mean power of one, by one gain for each item.
@@ -50,9 +50,9 @@ def first_filters(start: str | Tensor, mixture: WhiteMixture, n_sources: int, no
             raise ValueError(
                 f"start must have shape (..., {bins}, {n_sources}, {channels}), not {tuple(start.shape[1:])}"
             )
-        rows = start.to(mixture.signal.dtype) @ mixture.colouring
+        rows = start.to(mixture.signal.dtype) @ mixture.dewhitener
     elif one_of("start", start, STARTS) == "identity":
-        rows = _axes(mixture, n_sources)[:, :, :n_sources] @ mixture.colouring
+        rows = _axes(mixture, n_sources)[:, :, :n_sources] @ mixture.dewhitener
     else:
         return _axes(mixture, n_sources)
     if normalised:

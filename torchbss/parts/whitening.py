@@ -1,16 +1,19 @@
 """Mixtures with each bin decorrelated. Covariances square the condition number, so all methods start here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from torchbss.core.channels import live_reference
+from torchbss.core.devices import gradients
 from torchbss.kernels import ops
 from torchbss.kernels.rules import LOADING, abs2
 
 HEADROOM = 1e6  # lifts the signal above the covariances' floor, which then lies 117 dB under the mean level
 USABLE = 5 * LOADING  # the least share of the total power; loading gives even a dead channel some
+PER_ITEM = ("signal", "whitener", "frames", "mask", "inverse")
 
 
 @dataclass(frozen=True)
@@ -21,24 +24,26 @@ class WhiteMixture:
     whitener: Tensor  # (B, F, M, M)
     frames: Tensor  # (B,), real
     mask: Tensor  # (B, 1, 1, T), real: one on each item's frames
+    is_padded: bool = False  # whether lengths were given
     inverse: Tensor | None = None  # of a whitener that is not square
 
     @cached_property
-    def colouring(self) -> Tensor:
+    def dewhitener(self) -> Tensor:
         """The whitener's inverse: row m makes microphone m from the signal."""
-        with torch.enable_grad():  # the first to ask may be the repair, which records no graph
+        with gradients(True):  # the first to ask may be the alignment, which records no graph
             return ops.inverse(self.whitener) if self.inverse is None else self.inverse
 
     @cached_property
     def _channel_shares(self) -> Tensor:
         """``(B, M, M)``: how much of each microphone's power each white channel holds, as a share of the total."""
-        colouring = self.colouring.detach()
-        power = abs2(colouring / colouring[:, :1, :1, :1].abs()).sum(1)
+        dewhitener = self.dewhitener.detach()
+        power = abs2(dewhitener / dewhitener[:, :1, :1, :1].abs()).sum(1)
         return power / power.sum((1, 2), keepdim=True)
 
     def __getitem__(self, items: slice) -> "WhiteMixture":
-        inverse = None if self.inverse is None else self.inverse[items]
-        return WhiteMixture(self.signal[items], self.whitener[items], self.frames[items], self.mask[items], inverse)
+        return replace(
+            self, **{name: getattr(self, name)[items] for name in PER_ITEM if getattr(self, name) is not None}
+        )
 
     def identity(self) -> Tensor:
         batch, channels, bins, _ = self.signal.shape
@@ -53,18 +58,17 @@ class WhiteMixture:
         """The first ``count`` usable white channels, which have fewer rows than there are microphones."""
         axes = self.usable_first()[:, :, :count].expand(-1, self.whitener.shape[1], -1, -1)
         signal = ops.demix(axes, self.signal)
-        return WhiteMixture(signal, axes @ self.whitener, self.frames, self.mask, self.colouring @ axes.mH)
+        return replace(self, signal=signal, whitener=axes @ self.whitener, inverse=self.dewhitener @ axes.mH)
 
-    def observe(self, W: Tensor, n_sources: int) -> tuple[Tensor, Tensor, Tensor]:
-        """What permutation repair looks at: the first outputs' power, their mixing vectors, and the mask."""
-        mixing = self.colouring @ ops.inverse(W)[..., :n_sources]
+    def power_and_mixing(self, W: Tensor, n_sources: int) -> tuple[Tensor, Tensor, Tensor]:
+        """What permutation alignment looks at: the first outputs' power, their mixing vectors, and the mask."""
+        mixing = self.dewhitener @ ops.inverse(W)[..., :n_sources]
         return ops.power(W[:, :, :n_sources], self.signal, False), mixing, self.mask
 
     def reference_row(self, reference: int) -> Tensor:
         """``(B, F, 1, M)`` that makes the reference microphone or, if that is dead, the next live one."""
-        live = (self._channel_shares.sum(-1) > USABLE).roll(-reference, -1)
-        channel = (live.byte().argmax(-1) + reference) % live.shape[-1]
-        return self.colouring.take_along_dim(channel[:, None, None, None], 2)
+        channel = live_reference(self._channel_shares.sum(-1) > USABLE, reference)
+        return self.dewhitener.take_along_dim(channel[:, None, None, None], 2)
 
 
 def frame_mask(X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -88,4 +92,4 @@ def whiten(X: Tensor, lengths: Tensor | None = None) -> WhiteMixture:
     # whose gradient could be NaN.
     weights = (gain.square() * mask).expand(-1, channels, -1, -1)
     whitener = gain * ops.update(X, identity, weights, frames, None, frames, "", "iss", 0.0, 1)
-    return WhiteMixture(ops.demix(whitener, X), whitener, frames, mask)
+    return WhiteMixture(ops.demix(whitener, X), whitener, frames, mask, lengths is not None)

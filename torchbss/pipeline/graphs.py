@@ -1,4 +1,4 @@
-"""Running separators on a GPU: replay from a CUDA graph, and batches in pieces."""
+"""Replays a separator from a CUDA graph."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,40 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchbss.algorithms.base import check_lengths
+from torchbss.core.batches import check_lengths
+from torchbss.core.devices import records_graph
 from torchbss.core.options import whole_number
-from torchbss.kernels.ops import records_graph
-
-
-def in_pieces(
-    function: Callable[..., Tensor],
-    x: Tensor,
-    lengths: Tensor | None,
-    device: str | torch.device,
-    size: int | None = None,
-) -> Tensor:
-    """``function(x, lengths)`` on ``device``, for items along the first axis. The result is on the device of ``x``.
-
-    The first piece has ``size`` items, or all. One that runs out of the device's memory is halved, down to one item.
-
-    >>> in_pieces(lambda x, lengths: 2 * x, torch.ones(3), None, "cpu").tolist()
-    [2.0, 2.0, 2.0]
-    """
-    results: list[Tensor] = []
-    done, size = 0, size or len(x)
-    while done < len(x) or not results:
-        piece = slice(done, done + size)
-        try:
-            results.append(function(x[piece].to(device), None if lengths is None else lengths[piece]).to(x.device))
-            done += size
-            continue
-        except torch.OutOfMemoryError:
-            if size <= 1:
-                raise
-        # Only past the handler are the failed attempt's tensors free, and cuFFT needs room outside torch's cache.
-        size = (min(size, len(x) - done) + 1) // 2
-        torch.cuda.empty_cache()
-    return results[0] if len(results) == 1 else torch.cat(results)
 
 
 class Graphed(nn.Module):

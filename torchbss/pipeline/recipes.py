@@ -1,65 +1,60 @@
-"""Builds a method's module from its name and what is known about the recording."""
+"""The named recipes: the only home of what a ``method`` does by default."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from inspect import signature
+from functools import partial, singledispatch
 from typing import Any
 
 from torch import Tensor, nn
 
 from torchbss import geometry, stft
-from torchbss.algorithms.auto import Auto
+from torchbss.algorithms.base import SpectralSeparator
 from torchbss.algorithms.baselines import Parra, SpatioTemporalFastICA
 from torchbss.algorithms.fastmnmf import FastMNMF2
 from torchbss.algorithms.presets import FDICA, ILRMA, MAPICA, AuxIVA
 from torchbss.algorithms.time_domain import TimeDomainNG
-from torchbss.core.options import choose
+from torchbss.core.options import check_keywords, choose, keywords, takes_any_keyword
 from torchbss.parts.directions import HIGHEST_SPEECH
 from torchbss.parts.models import Bands
-from torchbss.parts.permutation import DirectionRepair
+from torchbss.parts.permutation import CorrelationRepair, DirectionRepair
 from torchbss.parts.priors import BeamformerPrior
+from torchbss.pipeline import stages
+from torchbss.pipeline.recipe import Recipe
+from torchbss.pipeline.state import Context
 
-FRAME_SECONDS = 0.256
-PRIOR_OPTIONS = {
-    name for name, option in signature(BeamformerPrior).parameters.items() if option.kind == option.KEYWORD_ONLY
-}
-
-# name: (module, its options where they differ from the module's own)
-METHODS: dict[str, tuple[Callable[..., nn.Module], dict[str, Any]]] = {
-    "auto": (Auto, {}),
-    "fdica": (FDICA, {}),
-    "map_ica": (
-        MAPICA,
-        {
-            "prior": "beamformers",
-            "nulls": True,
-            "n_iter": 30,
-            "update": "iss",
-            "model": Bands(8, 0.02),
-            "floor": 0.2,
-            "reorder_every": 10,
-        },
-    ),
-    "map_ica_paper": (MAPICA, {"prior": "beamformers", "n_iter": 2000, "update": "ng", "step_size": 0.03}),
-    "auxiva": (AuxIVA, {}),
-    "ilrma": (ILRMA, {"start": "fdica"}),
-    "fastmnmf2": (FastMNMF2, {"start": "fdica"}),
-    "time_domain_ng": (TimeDomainNG, {}),
-    "st_fastica": (SpatioTemporalFastICA, {}),
-    "parra": (Parra, {}),
-}
+FRAME_SECONDS, SHORT_FRAME_SECONDS = 0.256, 0.064
+CANDIDATES = 3  # sources that are separated to extract one
+PRIOR_OPTIONS = keywords(BeamformerPrior) - {"mic_positions", "sample_rate", "n_fft", "azimuths"}
+Stages = dict[str, nn.Module]
 
 
 @dataclass(frozen=True)
-class Recording:
+class Setting:
+    """What is known when a recipe is built, before any signal."""
+
     sample_rate: float
-    n_fft: int | None
-    mic_positions: Tensor | None
-    azimuths: Tensor | None
+    n_sources: int | None = None
+    n_fft: int | None = None
+    hop: int | None = None
+    reference: int = 0
+    mic_positions: Tensor | None = None
+    azimuths: Tensor | None = None
+    dereverberate: bool = False
 
     @property
     def frame(self) -> int:
         return self.n_fft or stft.frame_size(FRAME_SECONDS, self.sample_rate)
+
+    @property
+    def short_frame(self) -> int:
+        return stft.frame_size(SHORT_FRAME_SECONDS, self.sample_rate)
+
+    @property
+    def candidates(self) -> int | None:
+        """How many sources to separate. One is told from others, and then picked."""
+        channels = 2 if self.mic_positions is None else len(self.mic_positions)
+        return min(CANDIDATES, channels) if self.n_sources == 1 else self.n_sources
 
     def positions(self, purpose: str) -> Tensor:
         if self.mic_positions is None:
@@ -67,42 +62,146 @@ class Recording:
         return self.mic_positions
 
 
-def build(
-    method: str, recording: Recording, n_sources: int | None, reference: int, options: dict[str, Any]
-) -> nn.Module:
-    """Options that name something built from the array (a prior, a start, a repair) are resolved here."""
-    module, preset = choose("method", method, METHODS)
+def _method(kind: Callable[..., Any], setting: Setting, defaults: dict[str, Any], options: dict[str, Any]) -> Any:
+    """A method's module. Options that name something built from the array are resolved here."""
     if "prior" in options:  # which brings a start of its own
-        preset = {name: value for name, value in preset.items() if name != "start"}
-    options = {**preset, **options, "n_sources": n_sources, "reference": reference}
-    if module is AuxIVA:
-        options.setdefault("pooled_bins", int(HIGHEST_SPEECH / recording.sample_rate * recording.frame) + 1)
-    if module is Auto:
-        options.update(sample_rate=recording.sample_rate, n_fft=recording.n_fft, mic_positions=recording.mic_positions)
-    if _names(options, "prior", "beamformers"):
-        settings = {name: options.pop(name) for name in PRIOR_OPTIONS & options.keys()}
-        positions = recording.positions("the beamformer prior")
-        options["prior"] = BeamformerPrior(
-            positions, recording.sample_rate, recording.frame, recording.azimuths, **settings
-        )
-    elif isinstance(options.get("prior"), BeamformerPrior):
-        options = {name: value for name, value in options.items() if name not in PRIOR_OPTIONS & preset.keys()}
-    if _names(options, "start", "beamformers"):
-        positions = recording.positions("start='beamformers'")
-        if recording.azimuths is None or len(recording.azimuths) != n_sources:
+        defaults = {name: value for name, value in defaults.items() if name != "start"}
+    n_sources = setting.n_sources if {"prior", "start"} & options.keys() else setting.candidates
+    given, options = options, {**defaults, **options, "n_sources": n_sources, "reference": setting.reference}
+    named = {name: value for name, value in options.items() if isinstance(value, str)}
+    builds_prior = named.get("prior") == "beamformers"
+    check_keywords(f"method {kind.__name__}", given, keywords(kind) | (PRIOR_OPTIONS if builds_prior else set()))
+    of_prior = {name: options.pop(name) for name in PRIOR_OPTIONS & options.keys()}
+    if builds_prior:
+        array = setting.positions("the beamformer prior"), setting.sample_rate, setting.frame, setting.azimuths
+        options["prior"] = BeamformerPrior(*array, **of_prior)
+    if named.get("start") == "beamformers":
+        positions = setting.positions("start='beamformers'")
+        if setting.azimuths is None or len(setting.azimuths) != n_sources:
             raise ValueError("start='beamformers' needs an azimuth for every source")
-        hertz = stft.frequencies(recording.frame, recording.sample_rate, positions)
-        options["start"] = geometry.null_beamformers(positions, recording.azimuths, hertz)
-    if _names(options, "permutation", "direction", "both"):
-        positions = recording.positions("repair by direction")
-        options["permutation"] = DirectionRepair(positions, recording.sample_rate, options["permutation"] == "both")
-    try:
-        return module(**options)
-    except TypeError as error:
-        if "unexpected keyword argument" not in str(error):
-            raise
-        raise ValueError(f"method {method!r} has no option {str(error).split('argument ', 1)[1]}") from None
+        hertz = stft.frequencies(setting.frame, setting.sample_rate, positions)
+        options["start"] = geometry.null_beamformers(positions, setting.azimuths, hertz)
+    if named.get("permutation") in ("direction", "both"):
+        positions = setting.positions("alignment by direction")
+        options["permutation"] = DirectionRepair(positions, setting.sample_rate, named["permutation"] == "both")
+    return kind(**options)
 
 
-def _names(options: dict[str, Any], option: str, *names: str) -> bool:
-    return isinstance(options.get(option), str) and options[option] in names
+def _on_spectra(kind: type[SpectralSeparator], defaults: dict[str, Any], setting: Setting, **options: Any) -> Stages:
+    return {"fit": stages.Fit(_method(kind, setting, defaults, options), setting.frame, setting.hop)}
+
+
+def _on_waveforms(kind: type[nn.Module], setting: Setting, **options: Any) -> Stages:
+    return {"fit": stages.FitWaveforms(_method(kind, setting, {}, options))}
+
+
+def auxiva(setting: Setting, **options: Any) -> Stages:
+    pooled_bins = int(HIGHEST_SPEECH / setting.sample_rate * setting.frame) + 1
+    return _on_spectra(AuxIVA, {"pooled_bins": pooled_bins}, setting, **options)
+
+
+def map_ica(setting: Setting, n_iter: int = 30, **options: Any) -> Stages:
+    """Half of the iterations come before the permutation alignment, and half after."""
+    defaults = {"prior": "beamformers", "nulls": True, "floor": 0.2, "update": "iss", "model": Bands(8, 0.02)}
+    method = _method(MAPICA, setting, defaults | {"n_iter": -(-n_iter // 2)}, options)
+    frame = setting.frame, setting.hop
+    align, refit = stages.AlignPermutations(*frame), stages.Resume(method, *frame)
+    return {"fit": stages.Fit(method, *frame), "align": align, "refit": refit}
+
+
+LONG_FRAMES = (0.064, 0.128, 0.256, 0.384, 0.512, 0.768, 1.024)  # seconds
+
+
+def _long_frame(n_fft: int | None, context: Context) -> int:
+    affordable = 0.51 * math.sqrt(context.seconds / max(context.n_sources, 2, context.n_channels / 2))
+    seconds = max(s for s in LONG_FRAMES if s <= max(affordable, LONG_FRAMES[0]))
+    return n_fft or stft.frame_size(seconds, context.sample_rate)
+
+
+def _first_frame(n_fft: int | None, context: Context) -> int:
+    seconds = 0.256 if context.seconds >= 0.45 * max(context.n_sources, 2) ** 2 else 0.128
+    return min(stft.frame_size(seconds, context.sample_rate), _long_frame(n_fft, context))
+
+
+class _FitAnyCount(stages.Fit):
+    def forward(self, estimate: Any, context: Context) -> Any:
+        if context.n_sources <= context.n_channels:
+            return super().forward(estimate, context)
+        method = FastMNMF2(start="fdica", n_sources=context.n_sources, reference=context.reference)
+        return stages.Fit(method, self.n_fft)(estimate, context)
+
+
+class _RefitIfDetermined(stages.Refit):
+    def forward(self, estimate: Any, context: Context) -> Any:
+        return super().forward(estimate, context) if context.n_sources <= context.n_channels else estimate
+
+
+def blind(setting: Setting, n_iter: int = 30, backward_iterations: int | None = None) -> Stages:
+    shared: dict[str, Any] = {
+        "n_sources": setting.candidates,
+        "reference": setting.reference,
+        "backward_iterations": backward_iterations,
+    }
+    first = FDICA(n_iter, "iss", permutation=CorrelationRepair(stride=1), spare_iterations=0, **shared)
+    second = FDICA(8, "iss", "bands", permutation=None, **shared)
+    return {
+        "fit": _FitAnyCount(first, partial(_first_frame, setting.n_fft)),
+        "mask": stages.Mask(setting.short_frame, 0.012),
+        "refit": _RefitIfDetermined(second, partial(_long_frame, setting.n_fft), setting.hop),
+        "locate": stages.Locate(),
+        "final_mask": stages.Mask(setting.short_frame, 0.012),
+    }
+
+
+METHODS: dict[str, Callable[..., Stages]] = {
+    "auto": blind,
+    "blind": blind,
+    "fdica": partial(_on_spectra, FDICA, {}),
+    "map_ica": map_ica,
+    "map_ica_paper": partial(
+        _on_spectra, MAPICA, {"prior": "beamformers", "n_iter": 2000, "update": "ng", "step_size": 0.03}
+    ),
+    "auxiva": auxiva,
+    "ilrma": partial(_on_spectra, ILRMA, {"start": "fdica"}),
+    "fastmnmf2": partial(_on_spectra, FastMNMF2, {"start": "fdica"}),
+    "time_domain_ng": partial(_on_waveforms, TimeDomainNG),
+    "st_fastica": partial(_on_waveforms, SpatioTemporalFastICA),
+    "parra": partial(_on_waveforms, Parra),
+}
+
+
+def _recipe(setting: Setting, middle: Stages) -> Recipe:
+    first = {"dereverberate": stages.Dereverberate(setting.short_frame, taps=20, delay=2)}
+    return Recipe({**(first if setting.dereverberate else {}), **middle, "order": stages.Order()})
+
+
+def _holds_its_own(*given: Any) -> None:
+    if any(given):
+        raise ValueError("a module or a recipe given as the method holds its own options")
+
+
+@singledispatch
+def build(method: Any, setting: Setting, options: dict[str, Any]) -> Recipe:
+    """The recipe of whatever may be given as a ``method``: a name, a separator's module, or a recipe."""
+    make = choose("method", method, METHODS)
+    if not takes_any_keyword(make):
+        check_keywords(f"method {method!r}", options, keywords(make) - {"setting"})
+    return _recipe(setting, make(setting, **options))
+
+
+@build.register
+def _(method: nn.Module, setting: Setting, options: dict[str, Any]) -> Recipe:
+    _holds_its_own(options, setting.reference)
+    return _recipe(setting, {"fit": stages.FitWaveforms(method)})
+
+
+@build.register
+def _(method: SpectralSeparator, setting: Setting, options: dict[str, Any]) -> Recipe:
+    _holds_its_own(options, setting.reference)
+    return _recipe(setting, {"fit": stages.Fit(method, setting.frame, setting.hop)})
+
+
+@build.register
+def _(method: Recipe, setting: Setting, options: dict[str, Any]) -> Recipe:
+    _holds_its_own(options, setting.n_fft, setting.hop, setting.dereverberate)
+    return method

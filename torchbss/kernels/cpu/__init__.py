@@ -1,23 +1,12 @@
-"""The primitives of :mod:`torchbss.kernels.reference` as vectorised, threaded Numba kernels."""
+"""The primitives as vectorised, threaded Numba kernels."""
 
 from torchbss.kernels.cpu.bins import inverse, steer_backward
 from torchbss.kernels.cpu.factors import nmf
+from torchbss.kernels.cpu.matching import assign
 from torchbss.kernels.cpu.passes import correlate, demix, power, quadratic, weighted_demix
+from torchbss.kernels.cpu.past import steer_from_past, subtract_past
+from torchbss.kernels.cpu.past_backward import steer_from_past_backward
 from torchbss.kernels.cpu.priors import map_update, prior_scores, prior_terms
+from torchbss.kernels.cpu.regression import prediction_error, regress_on_past
+from torchbss.kernels.cpu.tracking import track
 from torchbss.kernels.cpu.updates import covariance, update
-
-__all__ = [
-    "correlate",
-    "covariance",
-    "demix",
-    "inverse",
-    "map_update",
-    "nmf",
-    "power",
-    "prior_scores",
-    "prior_terms",
-    "quadratic",
-    "steer_backward",
-    "update",
-    "weighted_demix",
-]

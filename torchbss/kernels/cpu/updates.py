@@ -16,7 +16,7 @@ from torchbss.kernels.cpu.memory import flat, get_lane, load, registers, set_lan
 from torchbss.kernels.cpu.passes import next_task
 from torchbss.kernels.cpu.threads import share
 from torchbss.kernels.reference import FLOOR
-from torchbss.kernels.rules import GRADIENT_RULES, LOADING
+from torchbss.kernels.rules import LOADING, RULES
 
 TILE = 12288 // VECTOR_BITS  # vectors of frames that are split into their parts at a time, to stay in the first cache
 GIVEN, LAPLACE, CUBIC = range(3)
@@ -167,11 +167,11 @@ def update_kernel(
 
 def update_settings(contrast: str, rule: str, exponent: float, n_iter: int) -> tuple:
     kind = {"": GIVEN, "laplace": LAPLACE, "cubic": CUBIC}[contrast]
-    return kind, float(exponent), n_iter, rule == "scaled_ng", rule in GRADIENT_RULES
+    return kind, float(exponent), n_iter, RULES[rule].is_scale_free, RULES[rule].is_gradient
 
 
 def update_constants(channels: int, rule: str, own_weights: bool) -> dict[str, Any]:
-    rows_only = own_weights and rule in GRADIENT_RULES and channels > 2
+    rows_only = own_weights and RULES[rule].is_gradient and channels > 2
     return {"M": channels, "N": channels, "SWEEP": SWEEPS[rule], "ROWS_ONLY": rows_only}
 
 

@@ -1,4 +1,4 @@
-"""The primitives of :mod:`torchbss.kernels.reference` as Triton kernels."""
+"""The primitives as Triton kernels. One that is missing here runs as its specification."""
 
 from functools import partial
 
@@ -11,19 +11,3 @@ from torchbss.kernels.cuda.updates import covariance, update
 
 # The posterior joins all bins at every iteration, so one kernel cannot hold the loop. A CUDA graph can.
 map_update = partial(reference.iterate_map, prior_scores, prior_terms, update)
-
-__all__ = [
-    "correlate",
-    "covariance",
-    "demix",
-    "inverse",
-    "map_update",
-    "nmf",
-    "power",
-    "prior_scores",
-    "prior_terms",
-    "quadratic",
-    "steer_backward",
-    "update",
-    "weighted_demix",
-]

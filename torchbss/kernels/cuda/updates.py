@@ -151,6 +151,7 @@ def _update(
             elif RULE == "ip2":
                 W = ip2(W, inverted(H, M), M)
             else:
+                tl.static_assert(RULE == "scaled_ng" or RULE == "ng", "no kernel for this rule")
                 W = gradient(W, unpacked(H), h, step, M, EXPONENT)
     if old is not None:
         store(out, (place * M + n) * M + j, W, square & stores)

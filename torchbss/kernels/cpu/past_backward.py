@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbss.kernels import prediction
 from torchbss.kernels.cpu.compiler import inlined, launch
 from torchbss.kernels.cpu.lanes import abs2, conj, real, real_zero, width, zero_like
 from torchbss.kernels.cpu.memory import load, store, total
 from torchbss.kernels.cpu.passes import next_task
 from torchbss.kernels.cpu.threads import claim, share
-from torchbss.kernels.prediction import reference
 
 
 @inlined
@@ -81,7 +81,7 @@ def steer_from_past_backward(
         (torch.get_num_threads(), X.shape[1] * taps),
     )
     scratch = X.new_empty(shape).numpy(), weights.new_empty(shape).numpy(), np.zeros(1, np.int64)
-    settings = (taps, delay + taps - 1, reference.QUIET)
+    settings = (taps, delay + taps - 1, prediction.QUIET)
     launch(
         _backward, 40 * Y.numel() * shape[1], Y, X, weights, tuple(part.numpy() for part in grads), scratch, settings
     )

@@ -1,4 +1,4 @@
-""":func:`torchbss.kernels.tracking.reference.track` as a Numba kernel. A task is one vector of bins."""
+""":func:`torchbss.kernels.tracking.track` as a Numba kernel. A task is one vector of bins."""
 
 from typing import Any
 

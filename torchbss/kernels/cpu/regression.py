@@ -8,13 +8,14 @@ from typing import Any
 from numba import uintp
 from torch import Tensor
 
+from torchbss.kernels import prediction
 from torchbss.kernels.cpu.bins import scatter
 from torchbss.kernels.cpu.compiler import absent, helper, inlined, launch, per_bin
 from torchbss.kernels.cpu.lanes import conj, if_negative, real, real_zero, sqrt, width, zero_like
 from torchbss.kernels.cpu.memory import flat, registers, set_lane, stack
 from torchbss.kernels.cpu.passes import next_task
+from torchbss.kernels.cpu.past import subtract_past
 from torchbss.kernels.cpu.threads import share
-from torchbss.kernels.prediction import reference
 
 TILE = 64  # frames at a time, to stay in the first cache
 RUN = 5  # complex sums that fit in registers beside their operands
@@ -162,8 +163,12 @@ def _regress_on_past(team: Any, targets: Any, X: Any, weights: Any, out: Any, se
 def regress_on_past(target: Tensor | None, X: Tensor, weights: Tensor, taps: int, delay: int, loading: float) -> Tensor:
     batch, channels, bins, _ = X.shape
     if channels * max(taps, delay) > MOST_UNKNOWNS:
-        return reference.regress_on_past(target, X, weights, taps, delay, loading)
-    G, settings = X.new_empty(batch, bins, taps, channels, channels), (taps, delay, float(loading), reference.QUIET)
+        return prediction.regress_on_past(target, X, weights, taps, delay, loading)
+    G, settings = X.new_empty(batch, bins, taps, channels, channels), (taps, delay, float(loading), prediction.QUIET)
     targets = absent(X.dtype, 4) if target is None else target
     launch(_regress_on_past, X.numel() * channels * taps**2, targets, X, weights, per_bin(G), settings, M=channels)
     return G
+
+
+def prediction_error(X: Tensor, weights: Tensor, taps: int, delay: int, loading: float) -> Tensor:
+    return subtract_past(X, regress_on_past(None, X, weights, taps, delay, loading), X, delay)

@@ -1,4 +1,4 @@
-"""The specification. With a single frame, bins are the last axis."""
+"""Specifies the primitive of a live stream. With a single frame, bins are the last axis."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,6 @@
-"""The specification. Signals are ``(B, M, F, T)``; real weights are ``(B, M or 1, F or 1, T)``.
+"""Specifies the primitives that remove from each frame what earlier frames predict: WPE's and T-ISS's.
+
+Signals are ``(B, M, F, T)``; real weights are ``(B, M or 1, F or 1, T)``.
 
 The past ``u`` of ``x`` is every channel at the lags ``delay`` to ``delay + taps - 1``, and zero before the first frame.
 """
@@ -43,6 +45,11 @@ def regress_on_past(target: Tensor | None, X: Tensor, weights: Tensor, taps: int
 def subtract_past(Y: Tensor, G: Tensor, X: Tensor, delay: int) -> Tensor:
     """``y - G u``."""
     return (Y - torch.einsum("bfimn,bmfit->bnft", G.flip(2), past(X, G.shape[2], delay))).contiguous()
+
+
+def prediction_error(X: Tensor, weights: Tensor, taps: int, delay: int, loading: float) -> Tensor:
+    """``x - G u`` for the ``G`` that minimises ``sum_t weights |x - G u|^2``. All channels share the weights."""
+    return subtract_past(X, regress_on_past(None, X, weights, taps, delay, loading), X, delay)
 
 
 def steer_from_past(W: Tensor, Y: Tensor, X: Tensor, weights: Tensor, taps: int, delay: int) -> Tensor:

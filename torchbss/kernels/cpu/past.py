@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbss.kernels import prediction
 from torchbss.kernels.cpu.compiler import inlined, launch
 from torchbss.kernels.cpu.lanes import real, real_zero, width, zero_like
 from torchbss.kernels.cpu.memory import load, registers, store, total
 from torchbss.kernels.cpu.passes import next_task
 from torchbss.kernels.cpu.threads import claim, share
-from torchbss.kernels.prediction import reference
 
 GROUP = 4  # vectors of frames that share one load of a coefficient
 SPARE_FRAMES = 64  # so that a whole group fits past the last frame
@@ -113,6 +113,6 @@ def _steer_from_past(
 def steer_from_past(W: Tensor, Y: Tensor, X: Tensor, weights: Tensor, taps: int, delay: int) -> Tensor:
     (batch, channels, bins, frames), reach = X.shape, delay + taps - 1
     out = X.new_empty(batch, W.shape[2], bins, frames)
-    settings = (taps, reach, reference.QUIET)
+    settings = (taps, reach, prediction.QUIET)
     launch(_steer_from_past, 12 * out.numel() * channels * taps, W, Y, X, weights, out, *_scratch(X, reach), settings)
     return out

@@ -1,0 +1,118 @@
+"""Runs a recipe on a batch of any size and length: in groups, in pieces that fit the cache, and in chunks.
+
+Signals here are ``(copy, item, channel, sample)``. The first copy is the recording, and any others go through the
+filters that it gives.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchbss import chunks, stft
+from torchbss.core.batches import cached_items, in_pieces
+from torchbss.core.devices import without_autocast
+from torchbss.pipeline.recipe import Recipe
+from torchbss.pipeline.state import Context, Estimate
+
+SPECTRUM_GROWTH = 4  # bytes of spectrum for each byte of waveform
+
+
+@dataclass
+class Driver:
+    """One run on ``device``. Results come back to the input's device, and ``notes`` gathers the stages' own."""
+
+    recipe: Recipe
+    context: Context
+    device: torch.device
+    notes: list[tuple[int, str]] = field(default_factory=list)
+
+    def __call__(self, signals: Tensor) -> Tensor:
+        """``(copy, item, source, sample)``."""
+        context, count = self.context, signals.shape[1]
+        if context.inputs or not chunks.needs_chunks(context.n_channels, context.n_samples, context.sample_rate):
+            groups = self._groups()
+            found = [self._in_pieces(signals, items, own) for items, own in groups]
+        else:
+            groups = [([item], context) for item in range(count)]
+            ends = [context.n_samples] * count if context.lengths is None else context.lengths.long().tolist()
+            found = [self._alone(signals[:, item, :, :end], item) for item, end in enumerate(ends)]
+        if len(found) == 1:
+            return found[0]
+        places = [item for items, _ in groups for item in items or ()]
+        return torch.cat(found, 1)[:, sorted(range(count), key=places.__getitem__)]
+
+    def blocks(self, read: chunks.Read, length: int, item: int = 0) -> Iterator[Tensor]:
+        """Consecutive blocks ``(copy, source, sample)`` of one recording, from spans ``(copy, channel, sample)``."""
+        context = self.context.replace(lengths=None, batch_shape=None)
+
+        def separate(chunk: Tensor) -> Tensor:
+            return self._once(chunk[:, None], [item], context.replace(n_samples=chunk.shape[-1]))[:, 0]
+
+        n_ordered = 0 if context.azimuths is None else len(context.azimuths)
+        shape = context.n_channels, length, context.sample_rate
+        for block in chunks.separated_blocks(separate, read, *shape, n_ordered, first_leads=True):
+            yield block[:, : context.n_sources]
+
+    def _alone(self, signals: Tensor, item: int) -> Tensor:
+        blocks = self.blocks(lambda start, stop: signals[..., start:stop], signals.shape[-1], item)
+        return pad(torch.cat(list(blocks), -1), (0, self.context.n_samples - signals.shape[-1]))[:, None]
+
+    def _groups(self) -> list[tuple[list[int] | None, Context]]:
+        """Items whose lengths give the same plan, or None for all. Lengths are read only if some stage heeds them."""
+        context, plan = self.context, self.recipe.plan
+        if context.lengths is None or plan(context) == plan(context.replace(n_samples=1)):
+            return [(None, context)]
+        lengths = context.lengths.long().clamp(1, context.n_samples).tolist()
+        groups: dict[Hashable, list[int]] = {}
+        for item, length in enumerate(lengths):
+            groups.setdefault(plan(context.replace(n_samples=length)), []).append(item)
+        if len(groups) == 1:
+            return [(None, context.replace(n_samples=max(lengths)))]
+        return [
+            (
+                own,
+                context.replace(
+                    n_samples=max(lengths[item] for item in own), lengths=context.lengths[own], batch_shape=None
+                ),
+            )
+            for own in groups.values()
+        ]
+
+    def _in_pieces(self, signals: Tensor, items: list[int] | None, context: Context) -> Tensor:
+        signals, count = (
+            signals if items is None else signals[:, items],
+            signals.shape[1] if items is None else len(items),
+        )
+
+        def piece(part: slice) -> Tensor:
+            own = context
+            if part.stop - part.start < count:
+                own = context.replace(
+                    lengths=None if context.lengths is None else context.lengths[part], batch_shape=None
+                )
+            return self._once(signals[:, part], list(items or range(count))[part], own)[:, :, : context.n_sources]
+
+        is_cut = self.device.type == "cpu" and self.recipe.takes_pieces and not context.inputs
+        found = in_pieces(piece, count, cached_items(signals[0], SPECTRUM_GROWTH) if is_cut else count)
+        return found[0] if len(found) == 1 else torch.cat(found, 1)
+
+    def _once(self, signals: Tensor, items: list[int], context: Context) -> Tensor:
+        """The recipe sees a peak of about one and no DC. The gain is a power of two, so it adds no rounding."""
+        lengths = None if context.lengths is None else context.lengths.to(self.device)
+        copies = [stft.trimmed(x, lengths) for x in signals.to(self.device).unbind()]
+        with without_autocast(copies[0]):
+            peak = copies[0].detach().abs().amax((1, 2), keepdim=True)
+            level = torch.where(peak > 0, peak.log2().floor().exp2(), 1)
+            x, *others = (_centred(copy / level, lengths) for copy in copies)
+            found = self.recipe(Estimate(x, x), context.replace(lengths=lengths))
+            outputs = torch.stack([found.sources, *map(found.filter, others)]) if others else found.sources[None]
+        self.notes += [(items[item], text) for item, text in found.notes]
+        return (outputs * level).to(signals.device)
+
+
+def _centred(x: Tensor, lengths: Tensor | None) -> Tensor:
+    offset = x.sum(-1, keepdim=True) / (x.shape[-1] if lengths is None else lengths[:, None, None])
+    return stft.trimmed(x - offset, lengths)

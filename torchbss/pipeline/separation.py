@@ -1,0 +1,98 @@
+"""What :func:`~torchbss.solve` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchbss import stft
+from torchbss.core.channels import DEAD, as_waveform, live_reference
+from torchbss.parts.images import share_out
+from torchbss.parts.localisation import talker_places
+from torchbss.pipeline.state import Context
+
+IMAGE_FRAME_SECONDS = 0.512
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    """A run's input and output, as tensors with one batch axis."""
+
+    mixture: Tensor
+    sources: Tensor
+    context: Context
+
+    @cached_property
+    def reference(self) -> Tensor:
+        """The reference channel or its stand-in, ``(item, 1, sample)``."""
+        x = self.mixture.detach().double()
+        power = x.var(-1, correction=0)
+        channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), self.context.reference)
+        return self.mixture.take_along_dim(channel[:, None, None], 1)
+
+    @cached_property
+    def background(self) -> Tensor:
+        return self.reference[:, 0] - self.sources.sum(1)
+
+    @cached_property
+    def images(self) -> Tensor:
+        """Only each channel's difference from the reference is shared out, so the sources stay as they are there."""
+        n_fft = stft.frame_size(IMAGE_FRAME_SECONDS, self.context.sample_rate)
+        peak = self.mixture.detach().abs().amax((1, 2), keepdim=True)
+        peak = torch.where(peak > 0, peak, 1)
+        X, S = (
+            stft.stft(signals / peak, n_fft)
+            for signals in (self.mixture - self.reference, torch.cat([self.sources, self.background[:, None]], 1))
+        )
+        differences = stft.istft(share_out(X, S)[:, :-1], self.mixture.shape[-1]).flatten(1, 2) * peak
+        differences = stft.trimmed(differences, self.context.lengths).unflatten(1, (-1, self.mixture.shape[1]))
+        return self.sources[:, :, None] + differences
+
+    @cached_property
+    def azimuths(self) -> Tensor | None:
+        if (array := self.context.array) is None:
+            return None
+        signals = (signal.detach().to(array.azimuths.device) for signal in (self.mixture, self.sources))
+        return array.azimuths[talker_places(array, *signals)].to(self.mixture.device)
+
+
+class Separation:
+    """A recording's sources, and what else follows from them, computed when it is first asked for.
+
+    Attributes:
+        sources: ``(..., source, sample)``, as :func:`~torchbss.separate` returns them.
+        background: ``(..., sample)``: the rest of the reference channel, such as noise.
+        images: ``(..., source, channel, sample)``: each source at every microphone.
+        azimuths: ``(..., source)`` in degrees, as :func:`~torchbss.locate` finds them; None without the array.
+        notes: What was wrong with the recording, a line each.
+    """
+
+    def __init__(self, findings: Findings, notes: list[str], given: Any, rerun: Callable[[Tensor], Tensor]) -> None:
+        self._findings, self._rerun, self.notes = findings, rerun, notes
+        self._shape, self._is_tensor = as_waveform(given).shape, isinstance(given, Tensor)
+
+    def _as_given(self, value: Tensor | None) -> Any:
+        if value is None:
+            return None
+        value = value.reshape(self._shape[:-2] + value.shape[1:])
+        return value if self._is_tensor else value.numpy(force=True)
+
+    sources = property(lambda self: self._as_given(self._findings.sources))
+    background = property(lambda self: self._as_given(self._findings.background))
+    images = property(lambda self: self._as_given(self._findings.images))
+    azimuths = property(lambda self: self._as_given(self._findings.azimuths))
+
+    def apply(self, other: Any) -> Any:
+        """The same filters and masks on another signal of the recording's shape, such as one talker alone.
+
+        It is linear in ``other``. Masks are many times the size of the recording, so they are found again, not kept.
+        """
+        signal = as_waveform(other)
+        if signal.shape != self._shape:
+            raise ValueError(
+                f"the signal must have the recording's shape {tuple(self._shape)}, not {tuple(signal.shape)}"
+            )
+        return self._as_given(self._rerun(signal.to(self._findings.mixture).reshape(self._findings.mixture.shape)))

@@ -1,0 +1,102 @@
+"""What passes from stage to stage: the context, which is known, and the estimate, which is found."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchbss import stft
+from torchbss.parts.directions import DirectionFinder
+
+Filter = Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Context:
+    """What is known about a batch of recordings."""
+
+    sample_rate: float
+    n_channels: int
+    n_sources: int  # outputs that were asked for; a recipe may find more, and the first are kept
+    n_samples: int  # of the longest item
+    reference: int = 0
+    lengths: Tensor | None = None  # (item,) samples, of a padded batch
+    array: DirectionFinder | None = None  # its `positions` are the microphones'
+    azimuths: Tensor | None = None  # (direction,) degrees
+    inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
+    batch_shape: torch.Size | None = None  # the leading axes that the caller's values for each item have
+
+    @property
+    def seconds(self) -> float:
+        return self.n_samples / self.sample_rate
+
+    def replace(self, **changes: Any) -> "Context":
+        return replace(self, **changes)
+
+
+def _unknown(signal: Tensor) -> Tensor:
+    raise ValueError("a stage of this recipe did not say what filter it is, so it cannot be applied to another signal")
+
+
+def _unchanged(signal: Tensor) -> Tensor:
+    return signal
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """What has been found so far. Signals are zero beyond each item's length, and the mixture peaks near one."""
+
+    mixture: Tensor  # (item, channel, sample)
+    sources: Tensor  # (item, source, sample), as the reference microphone hears them; at first the channels
+    demixing: Tensor | None = None  # (item, freq, source, channel), of the last fit on spectra
+    directions: Tensor | None = None  # (item, source), points of the array's grid
+    notes: tuple[tuple[int, str], ...] = ()  # an item, and what was wrong with it
+    prefilter: Filter = _unchanged  # from the recording to the mixture
+    filter: Filter = _unchanged  # from the recording to the sources
+
+    def replace(self, **changes: Any) -> "Estimate":
+        """A copy with these fields changed. New signals without their filter turn ``Separation.apply`` off."""
+        filters = {"mixture": "prefilter", "sources": "filter"}
+        unknown: dict[str, Any] = {filters[name]: _unknown for name in filters.keys() & changes.keys()}
+        return replace(self, **unknown | changes)
+
+    def separated(self, sources: Tensor, by: Filter, **changes: Any) -> "Estimate":
+        """With new ``sources``, which are ``by(mixture)``."""
+        prefilter = self.prefilter
+        return self.replace(sources=sources, filter=lambda x: by(prefilter(x)), **changes)
+
+    def refined(self, sources: Tensor, by: Filter, **changes: Any) -> "Estimate":
+        """With new ``sources``, which are ``by`` of the earlier ones."""
+        earlier = self.filter
+        return self.replace(sources=sources, filter=lambda x: by(earlier(x)), **changes)
+
+    def cleaned(self, mixture: Tensor, by: Filter) -> "Estimate":
+        """With a new ``mixture``, which is ``by`` of the earlier one."""
+        prefilter = self.prefilter
+        return self.replace(mixture=mixture, prefilter=lambda x: by(prefilter(x)))
+
+
+@dataclass(frozen=True)
+class Transform:
+    """A stage's short-time transform, for a batch of ``samples`` that is padded beyond ``lengths``."""
+
+    n_fft: int
+    samples: int
+    lengths: Tensor | None
+    hop: int | None = None
+
+    @property
+    def frames(self) -> Tensor | None:
+        return None if self.lengths is None else stft.frame_count(self.lengths, self.n_fft, self.hop)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return stft.stft(x, self.n_fft, self.hop)
+
+    def inverse(self, X: Tensor) -> Tensor:
+        return stft.trimmed(stft.istft(X, self.samples, self.hop), self.lengths)
+
+    def around(self, spectral: Filter | None) -> Filter:
+        """A filter of spectra as one of waveforms."""
+        return _unknown if spectral is None else lambda x: self.inverse(spectral(self(x)))
