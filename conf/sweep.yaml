@@ -11,7 +11,7 @@ defaults:
   - launcher: local
   - experiment: null
 
-n_scenes: 10
+n_scenes: null # 10, or all of a dataset
 n_sources: 2
 seconds: 8
 sample_rate: 16000
@@ -25,6 +25,11 @@ movement:
   degrees: 0 # range: how far talker 0 walks round the array
 early: null # seconds after the direct sound that the references keep; null: every echo
 seed: 0
+dataset:
+  path: null # existing mixtures in place of all the above: a folder with mix, s1 and s2, or a CSV manifest
+
+# The columns of the LaTeX and Markdown tables. Also stoi, estoi, pesq, wer, der, time and module.function.
+metrics: [sdr, sdr_improvement, sir, sar]
 
 out: runs/sweep # the same command resumes here
 cache: runs/responses # simulated responses, shared by all runs; null for none
@@ -44,7 +49,7 @@ hydra:
     name: sweep
   output_subdir: null
   sweep:
-    dir: ${out}/logs/${now:%Y-%m-%d_%H-%M-%S}
+    dir: ${expanded:${out}}/logs/${now:%Y-%m-%d_%H-%M-%S}
   sweeper:
     params:
       shard: range(${shards})
@@ -57,6 +62,7 @@ hydra:
 
         torchbss sweep method=auxiva,ilrma room.rt60=0.2,0.4 n_scenes=50
         torchbss sweep experiment=map_ica size=full launcher=joblib
+        torchbss sweep method.name=mine.separate dataset.path=wav16k/min/tt 'metrics=[sdr,stoi,pesq]'
         torchbss sweep --config-dir my_conf method=mine
 
       Groups (group=option):

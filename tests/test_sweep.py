@@ -7,6 +7,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,7 +20,7 @@ import torch
 
 import torchbss
 from torchbss.data import demo_speech
-from torchbss.experiments import app, report, run, store
+from torchbss.experiments import app, files, report, run, store
 from torchbss.experiments.config import Sweep
 from torchbss.experiments.layouts import Room
 from torchbss.experiments.scenes import Scenes
@@ -81,11 +82,23 @@ def test_rows_are_what_plain_calls_give_and_the_report_is_their_interval(capsys)
         ("n_sources=2,6", "talkers"),
         ("corpus=folder", "corpus.path"),
         ("shards=0", "shards"),
+        ("+room.rt=0.9", "no setting room.rt"),
+        ("+scenes=3", "no setting scenes"),
+        ("+method.update=ip", "under method.options"),
+        ("noise.n_points=2", "without noise.path"),
+        ("dataset.path=set", "no effect with dataset.path"),
+        ("metrics=[sdr,pesk]", "pesk"),
+        ("method.name=nowhere.separate", "No module named 'nowhere'"),
+        ("method.name=os.getcwd", "cannot be called as (mixture, sample_rate, n_sources"),
+        ("room.rt60=[0.2", "0.2"),
+        ("room.rt60=${nothing}", "nothing"),
+        ("--config-dir=nowhere", "nowhere"),
     ],
 )
 def test_a_bad_setting_is_named_before_any_work(override, named, capsys):
     assert sweep(override) == 1
-    assert named in capsys.readouterr().err
+    (line,) = capsys.readouterr().err.splitlines()
+    assert named in line
     assert not list(Path().iterdir())
 
 
@@ -139,9 +152,9 @@ def test_a_scene_that_fails_spares_its_batch_and_is_tried_again(monkeypatch):
     doomed = Scenes(seconds=1, sample_rate=8000, room=Room(rt60=0)).batch([2]).mixture
     separate = Sweep.separate
 
-    def faulty(self, x, geometry):
-        is_doomed = (x - doomed.to(x)).abs().amax((1, 2), keepdim=True) < 1e-5
-        return separate(self, x, geometry).masked_fill(is_doomed, torch.nan)
+    def faulty(self, method, batch):
+        is_doomed = (batch.mixture - doomed.to(batch.mixture)).abs().amax((1, 2), keepdim=True) < 1e-5
+        return separate(self, method, batch).masked_fill(is_doomed, torch.nan)
 
     with monkeypatch.context() as patch:
         patch.setattr(Sweep, "separate", faulty)
@@ -163,21 +176,64 @@ def test_a_killed_sweep_resumes_with_no_row_lost_or_doubled():
     assert [path.read_bytes() for path in saved] == before
 
 
-def test_changed_settings_or_audio_never_reuse_rows():
-    def record(voices):
-        for name, signal_ in zip("ab", demo_speech(3, 1)[voices], strict=True):
+def test_changed_settings_or_audio_never_reuse_rows(monkeypatch):
+    monkeypatch.setattr(files, "SETTLED_NS", 0)  # checksums are remembered at once
+
+    def record(silent):
+        for name, signal_ in zip("ab", demo_speech(2, 2), strict=True):
+            signal_[:silent] = 0
             soundfile.write(f"speech/{name}.wav", signal_, 16000)
 
     Path("speech").mkdir()
-    record([0, 1])
-    settings = ["corpus.path=speech", "n_scenes=1"]
+    record(0)
+    settings = ["corpus.path=speech", "n_scenes=1", "seconds=2"]
     assert sweep(*settings) == sweep(*settings, "device=cpu", "cache=null") == 0
     assert len(rows()) == 1
     assert sweep(*settings, "method.n_iter=6") == 0
-    record([0, 2])
+    record(10000)  # far from the middle of the files
     assert sweep(*settings) == 0
     assert rows().sdr.nunique() == 3
     assert report.summarise(Path("run")).columns[:4].tolist() == ["method", "method.n_iter", "audio", "scenes"]
+
+
+def test_a_run_with_other_shards_at_the_same_time_doubles_no_row(monkeypatch):
+    evaluated = run._evaluated
+
+    def overtaken(job, indices, device):
+        monkeypatch.setattr(run, "_evaluated", evaluated)
+        run.run_job(replace(job, shards=2, shard=1))
+        return evaluated(job, indices, device)
+
+    monkeypatch.setattr(run, "_evaluated", overtaken)
+    assert sweep() == 0
+    assert rows().scene.tolist() == [0, 1, 2, 3]
+
+
+def test_a_job_that_is_out_of_requeues_ends_and_blames_no_scene(monkeypatch, capsys):
+    def out_of_requeues(*_):
+        raise RuntimeError("Job not requeued")
+
+    monkeypatch.setattr(Sweep, "separate", lambda *_: signal.raise_signal(signal.SIGUSR2))
+    before = signal.signal(signal.SIGUSR2, out_of_requeues)
+    try:
+        assert sweep() == 1
+    finally:
+        assert signal.signal(signal.SIGUSR2, before) is out_of_requeues
+    assert not Path("run/failures").exists()
+
+
+def test_any_folder_name_and_the_home_folder_can_be_given_unquoted(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    assert sweep("out=~/Müller's (1) [a]", "cache=~/キャッシュ", "n_scenes=1") == 0
+    assert report.main(["~/Müller's (1) [a]"]) == 0
+    assert list(tmp_path.iterdir()) == [home]
+    assert sorted(path.name for path in home.iterdir()) == ["Müller's (1) [a]", "キャッシュ"]
+
+
+def test_a_sweep_needs_no_torchaudio(monkeypatch):
+    for name in ("torchaudio", "torchaudio.functional"):
+        monkeypatch.setitem(sys.modules, name, None)
+    assert sweep("n_scenes=1") == 0 and rows().sdr_improvement[0] > 0
 
 
 def test_joblib_shards_with_workers_equal_a_local_run():
@@ -218,6 +274,7 @@ def test_a_run_of_format_1_still_opens_and_a_later_format_is_refused(capsys):
     assert summary.scenes.tolist() == [2, 0]
     assert summary.sdr.iloc[0] == pytest.approx(pd.read_parquet("run/rows").sdr.mean())
     assert "the shortest is" in summary.reason.iloc[1]
+    assert report.main(["run"]) == 0 and "\\begin{tabular}" in Path("run/summary.tex").read_text()
     Path("run/cells/later.json").write_text('{"format": 99}')
     assert report.main(["run"]) == report.main(["nowhere"]) == 1
     assert capsys.readouterr().err.splitlines() == [

@@ -20,6 +20,9 @@ class PassedOn(NamedTuple):
 PASSED_ON = {
     "sweep": PassedOn("torchbss.experiments.app", "run an experiment, with Hydra overrides"),
     "report": PassedOn("torchbss.experiments.report", "make tables and figures of a sweep's results"),
+    "listen": PassedOn("torchbss.experiments.listen", "write one scene of a sweep, and its outputs, as audio"),
+    "scenes": PassedOn("torchbss.experiments.export", "write a sweep's scenes as a dataset"),
+    "score": PassedOn("torchbss.experiments.scoring", "score separated files against their references"),
 }
 EXAMPLES = """examples:
   torchbss separate meeting.wav -o out

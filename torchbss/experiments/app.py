@@ -1,9 +1,12 @@
 """`torchbss sweep`: the Hydra application over `conf/`."""
 
 import itertools
+import os
 import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NoReturn, cast
 
 import hydra
 import torch
@@ -15,10 +18,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
-from torchbss.experiments.run import describe, run_job
+from torchbss.experiments.overrides import describe, quoted, settings
+from torchbss.experiments.run import run_job
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # a wheel, or a checkout
+WANTS_TRACEBACK = os.environ.get("HYDRA_FULL_ERROR") == "1"
 
 
 def _required(key: str) -> None:
@@ -35,12 +40,13 @@ def _n_devices() -> int:
 
 ConfigStore.instance().store("sweep_schema", Sweep)
 OmegaConf.register_new_resolver("required", _required)
+OmegaConf.register_new_resolver("expanded", os.path.expanduser)
 OmegaConf.register_new_resolver("by_size", lambda quick, full, _root_: full if _root_.size == "full" else quick)
 OmegaConf.register_new_resolver("n_devices", _n_devices)
 
 
 def _job(config: DictConfig) -> None:
-    run_job(cast(Sweep, OmegaConf.to_object(config)))
+    run_job(settings(Sweep, config))
 
 
 def _cells(config: DictConfig) -> list[Sweep]:
@@ -56,7 +62,27 @@ def _cells(config: DictConfig) -> list[Sweep]:
         )
     axes["shard"] = axes.get("shard", [])[-1:] or ["shard=0"]
     jobs = (hydra.compose("sweep", [*config.hydra.overrides.hydra, *job]) for job in itertools.product(*axes.values()))
-    return [cast(Sweep, OmegaConf.to_object(job)) for job in jobs]
+    return [settings(Sweep, job) for job in jobs]
+
+
+def _leave(error: Exception) -> NoReturn:
+    if WANTS_TRACEBACK:
+        traceback.print_exception(error)
+    sys.exit(describe(error))
+
+
+def run_app(config: str, job: Callable[[DictConfig], None], argv: list[str]) -> None:
+    """Run a Hydra application over `conf/`. Any error becomes a SystemExit with one line."""
+    outer, sys.argv = sys.argv, [argv[0], *map(quoted, argv[1:])]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, and do not print
+    try:
+        hydra.main(str(CONF), config, version_base="1.3")(job)()
+    except Exception as error:
+        _leave(error)
+    finally:
+        sys.argv = outer
+        if not WANTS_TRACEBACK:
+            del os.environ["HYDRA_FULL_ERROR"]
 
 
 class Supervisor(Callback):
@@ -67,37 +93,36 @@ class Supervisor(Callback):
             cells = _cells(config)
             for cell in cells:
                 cell.check()
-            if len({cell.out for cell in cells}) != 1:
+            if len({cell.run for cell in cells}) != 1:
                 raise ValueError("all jobs of a sweep need the same `out` folder")
-            self.run = Path(cells[0].out).expanduser()
+            self.run = cells[0].run
             store.read_cells(self.run)
-            self.asked = {store.add_cell(self.run, c.identity(), c.n_scenes, c.plot): c.n_scenes for c in cells}
+            self.asked = {cell.register(cell.identity()): cell.count for cell in cells}
             (self.run / "stop").unlink(missing_ok=True)
         except Exception as error:
-            causes = [error, error.__cause__] if isinstance(error.__cause__, Exception) else [error]
-            sys.exit(": ".join(str(cause).split("\n    full_key")[0].replace("\n", " ") for cause in causes))
+            _leave(error)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        from torchbss.experiments.report import publish  # here, so that jobs need not load pandas and matplotlib
+        from torchbss.experiments.report import Results, publish  # here, so that jobs need not load matplotlib
 
         try:
-            n_failed = publish(self.run, self.asked)
+            cells = {name: cell for name, cell in store.read_cells(self.run).items() if name in self.asked}
+            summary = publish(Results(self.run, cells, self.asked))
         except Exception as error:
-            sys.exit(describe(error))
-        if n_failed:
+            _leave(error)
+        if n_failed := summary.failed.sum():
             sys.exit(f"{n_failed} of {sum(self.asked.values())} scenes failed; the same command tries them again")
+        if n_missing := summary.missing.sum():
+            sys.exit(f"{n_missing} scenes have no row, as a job ended early or a file changed; run the sweep again")
 
 
 def main(argv: list[str]) -> int:
     """Run the sweep that these Hydra arguments describe, and return the exit status."""
-    outer, sys.argv = sys.argv, ["torchbss sweep", *argv]
     try:
-        hydra.main(str(CONF), "sweep", version_base="1.3")(_job)()
+        run_app("sweep", _job, ["torchbss sweep", *argv])
     except SystemExit as stop:
         if not isinstance(stop.code, str):
             return stop.code or 0
         print(f"torchbss sweep: {stop.code}", file=sys.stderr)
         return 1
-    finally:
-        sys.argv = outer
     return 0

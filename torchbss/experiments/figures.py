@@ -7,17 +7,10 @@ import pandas as pd
 from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
+from torchbss.experiments.tables import heading
+
 # Labels are the user's text, never mathtext.
 styled = rc_context({"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False})
-
-
-def title(score: str) -> str:
-    """A score's usual name.
-
-    >>> title("si_sdr_improvement")
-    'SI-SDRi'
-    """
-    return score.upper().replace("_IMPROVEMENT", "i").replace("_", "-")
 
 
 @styled
@@ -34,7 +27,7 @@ def scores(summary: pd.DataFrame, names: list[str]) -> Figure:
         for index in range(len(methods)):
             lines, x = summary[method == index], condition[method == index] + width * (index + 0.5) - 0.4
             bars.append(axes.bar(x, lines[name], 0.9 * width, yerr=lines[f"{name}_ci95"], error_kw={"linewidth": 0.8}))
-        axes.set(ylabel=f"{title(name)} (dB)", xticks=range(len(conditions)), xticklabels=conditions, axisbelow=True)
+        axes.set(ylabel=heading(name), xticks=range(len(conditions)), xticklabels=conditions, axisbelow=True)
         axes.grid(axis="y", alpha=0.3)
     figure.legend(bars, methods, loc="outside right upper", frameon=False)
     return figure

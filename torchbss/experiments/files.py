@@ -3,12 +3,15 @@
 import hashlib
 import json
 import os
+import time
 import uuid
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+SETTLED_NS = 2 * 10**9  # the coarsest clock of a file system
 
 
 def digest(value: Any) -> str:
@@ -16,8 +19,32 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+
+
+def checksums(paths: Iterable[Path], memo: Path) -> list[str]:
+    """Of whole files. `memo` remembers them, so that each job need not read a corpus again until a file is touched."""
+    known: dict[str, str] = {}
+    with suppress(OSError, ValueError):  # absent or damaged
+        known = json.loads(memo.read_bytes())
+    found, n_known = [], len(known)
+    for path in paths:
+        now, stat = time.time_ns(), path.stat()
+        # A copy can keep its modification time, but nothing sets the time of a change back.
+        state = f"{stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {path.absolute()}"
+        found.append(known.get(state) or checksum(path))
+        if now - stat.st_ctime_ns > SETTLED_NS:  # or else it could change again within the same tick
+            known[state] = found[-1]
+    if len(known) > n_known:
+        with atomic(memo) as file:
+            file.write(json.dumps(known).encode())
+    return found
+
+
 def fingerprint(path: Path) -> tuple[str, int, int]:
-    """Name, size and a checksum of the middle: notices a replaced recording without reading a whole corpus."""
+    """Name, size and a checksum of the middle: how a training checkpoint knows its corpus."""
     size = path.stat().st_size
     with path.open("rb") as file:
         file.seek(max(0, size // 2 - 8192))

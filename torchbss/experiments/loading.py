@@ -7,6 +7,8 @@ import pickle
 import platform
 import signal
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -30,6 +32,32 @@ def prepared(make: Callable[[list[int]], Any], batches: Iterable[list[int]], wor
         multiprocessing_context=multiprocessing.get_all_start_methods()[0],
     )
     return map(pickle.loads, loader)
+
+
+class _Signalled(BaseException):
+    """Carries a handler's error past every `except Exception`."""
+
+
+@contextmanager
+def signals_end_the_job() -> Iterator[None]:
+    """Submitit's handler raises when a job is out of requeues, which must not pass for the failure of a scene."""
+
+    def escalate(handler: Any, *arguments: Any) -> None:
+        try:
+            handler(*arguments)
+        except Exception as error:
+            raise _Signalled(error) from None
+
+    handlers = {number: handler for number in REQUEUE_SIGNALS if callable(handler := signal.getsignal(number))}
+    try:
+        for number, handler in handlers.items():
+            signal.signal(number, partial(escalate, handler))
+        yield
+    except _Signalled as signalled:
+        raise signalled.args[0] from None
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
 
 
 class _Pickled:

@@ -101,6 +101,7 @@ def score(
     """BSS Eval (Vincent, Gribonval and Fevotte, 2006) and SI-SDR of signals (..., source, sample) in any order.
 
     The formulation is that of fast_bss_eval (Scheibler, 2022), and so are the scores; only the solver differs.
+    Where there are more estimates than references, those that match best are scored.
 
     Returns, on the estimates' device:
         sdr, sir, sar, si_sdr (..., source): in the references' order, matched for the best mean SIR.
@@ -116,10 +117,11 @@ def score(
     """
     estimates = torch.as_tensor(estimates)
     references = torch.as_tensor(references, device=estimates.device)
-    if estimates.shape != references.shape or estimates.ndim < 2:
+    n = references.shape[-2] if references.ndim > 1 else 0
+    if not n or estimates.ndim < 2 or estimates[..., :n, :].shape != references.shape:
         shapes = f"{tuple(estimates.shape)} and {tuple(references.shape)}"
         raise ValueError(f"estimates and references need one shape, (..., source, sample); got {shapes}")
-    n = references.shape[-2]
+    m = estimates.shape[-2]
     heard = [] if mixture is None else [torch.as_tensor(mixture, device=estimates.device)[..., :1, :]]
     signals = torch.cat([references, estimates, *heard], -2)
     valid = usable(signals).all(-1)
@@ -134,15 +136,16 @@ def score(
     shares = {"sdr": one, "sir": one / every.clamp_min(FLOOR), "sar": every, "si_sdr": unfiltered}
     pairs = {name: _decibels(share) for name, share in shares.items()}
 
-    tables = pairs["sir"][..., :n].reshape(-1, n, n).cpu().numpy()
+    # One reference has no SIR to choose by.
+    tables = pairs["sir" if n > 1 else "sdr"][..., :m].reshape(-1, n, m).cpu().numpy()
     best = np.array([linear_sum_assignment(table, maximize=True)[1] for table in tables])
     order = torch.as_tensor(best, device=signals.device).reshape(*valid.shape, n)
     scores = {}
     for name, table in pairs.items():
         scores[name] = table.gather(-1, order[..., None])[..., 0].where(valid[..., None], torch.nan)
         if heard:
-            scores[f"{name}_improvement"] = scores[name] - table[..., n]
-    interference = 10 * ici(one[..., :n].mT.clamp_min(0).sqrt()).clamp_min(FLOOR).log10()
+            scores[f"{name}_improvement"] = scores[name] - table[..., m]
+    interference = 10 * ici(one.take_along_dim(order[..., None, :], -1).mT.clamp_min(0).sqrt()).clamp_min(FLOOR).log10()
     scores["ici"] = interference.where(valid, torch.nan)
     if n == 1:  # nobody interferes
         scores |= {name: torch.full_like(scores[name], torch.nan) for name in scores if name.startswith(("sir", "ici"))}

@@ -19,16 +19,12 @@ from tqdm import tqdm
 from torchbss.core.devices import choose_device
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
-from torchbss.experiments.loading import prepared
-from torchbss.experiments.metrics import score, usable
+from torchbss.experiments.evaluation import Scorer
+from torchbss.experiments.loading import prepared, signals_end_the_job
+from torchbss.experiments.overrides import describe
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
-
-
-def describe(error: Exception) -> str:
-    """One line. The type is left out of the ValueErrors that are written for users."""
-    return " ".join((str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}").split())
 
 
 @contextmanager
@@ -53,7 +49,7 @@ def _inputs(sweep: Sweep, indices: list[int]) -> list[tuple[int, Any]]:
     items: list[tuple[int, Any]] = []
     for index in indices:
         try:
-            items.append((index, sweep[index] if sweep.trials is None else sweep.trials.draw(sweep.seed, index)))
+            items.append((index, sweep.inputs(index)))
         except Exception as error:
             items.append((index, describe(error)))
     return items
@@ -64,6 +60,9 @@ class Evaluator:
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
         self.sweep, self.device = sweep, device
+        if sweep.trials is None:
+            self.method, self.scorer = sweep.load_method(device), Scorer(sweep.metrics, sweep.recogniser, device)
+        self.is_cold = "time" in sweep.metrics
         self.seconds: dict[str, float] = defaultdict(float)
         self.clock = time.perf_counter()
 
@@ -91,29 +90,24 @@ class Evaluator:
                 return [{"scene": items[0][0], "reason": describe(error)}]
         return self._isolating_failures(items[: len(items) // 2]) + self._isolating_failures(items[len(items) // 2 :])
 
-    def _lap(self, stage: str) -> None:
+    def _lap(self, stage: str) -> float:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
         before, self.clock = self.clock, time.perf_counter()
         self.seconds[stage] += self.clock - before
+        return self.clock - before
 
     def _rooms(self, inputs: list[Any]) -> list[Record]:
-        batch = self.sweep.mix(inputs, self.device)
-        self._lap("mix")
-        # A separator takes one geometry, so neighbours share a call only if they are told the same.
-        geometries = map(self.sweep.prior.keywords, batch.mic_positions, batch.azimuths)
-        calls = [(geometry, len(list(group))) for geometry, group in itertools.groupby(geometries)]
-        mixtures = batch.mixture.split([count for _, count in calls])
-        estimates = torch.cat([self.sweep.separate(x, told) for x, (told, _) in zip(mixtures, calls, strict=True)])
-        self._lap("separate")
-        scores = score(estimates, batch.references, batch.mixture)
-        if not scores["valid"].all():
-            raise ValueError(f"{'an output' if usable(batch.references).all() else 'a talker'} is silent or not finite")
-        columns = {name: scores[name].reshape(len(inputs), -1).mean(1) for name in store.SCORES}
-        columns |= {"sdr_by_source": scores["sdr"], "sir_by_source": scores["sir"]}
-        lists = {name: x.tolist() for name, x in (columns | {"rt60": batch.rt60, "azimuths": batch.azimuths}).items()}
-        self._lap("score")
-        return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+        records = []
+        for batch in self.sweep.batches(inputs, self.device):
+            if self.is_cold:  # a first call compiles and loads, which is not the method's time
+                self.sweep.separate(self.method, batch)
+                self.is_cold = False
+            self._lap("mix")
+            estimates = self.sweep.separate(self.method, batch)
+            records += self.scorer(estimates, batch, self._lap("separate"))
+            self._lap("score")
+        return records
 
     def _trials(self, inputs: list[Any]) -> list[Record]:
         assert self.sweep.trials is not None
@@ -134,7 +128,8 @@ def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Itera
     workers = sweep.workers
     if workers is None:
         workers = min(threads, len(batches))
-        workers = 0 if on_cpu and workers == 1 else workers
+        # Methods that share the cores would time each other.
+        workers = 0 if on_cpu and (workers == 1 or "time" in sweep.metrics) else workers
     if on_cpu:
         yield from prepared(evaluate.from_scratch, batches, workers)
     else:
@@ -143,12 +138,14 @@ def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Itera
 
 def run_job(sweep: Sweep) -> None:
     """Finish one shard of one cell. Failures are stored, not raised, so that the other jobs go on."""
-    run, identity = Path(sweep.out).expanduser(), sweep.identity()
-    cell, stop = store.cell_name(identity), run / "stop"
+    run, identity = sweep.run, sweep.identity()
+    writer, stop = store.Writer(run, identity), run / "stop"
+    if not (run / "cells" / f"{writer.cell}.json").exists():  # the code or the audio changed while this job waited
+        sweep.register(identity)
     # A job that outlived a killed sweep, as Slurm's do, may still be at this shard.
-    with FileLock(run / "locks" / f"{cell}-{sweep.shard}-of-{sweep.shards}"):
-        mine = np.arange(sweep.shard, sweep.n_scenes, sweep.shards)
-        todo = np.setdiff1d(mine, store.read(run, "rows", cell, ["scene"])["scene"].to_numpy())
+    with signals_end_the_job(), FileLock(run / "locks" / f"{writer.cell}-{sweep.shard}-of-{sweep.shards}"):
+        mine = np.arange(sweep.shard, sweep.count, sweep.shards)
+        todo = np.setdiff1d(mine, list(writer.done()))
         if not todo.size or stop.exists():
             return
         progress = tqdm(desc=sweep.method.title, total=len(mine), initial=len(mine) - len(todo), unit="scene")
@@ -158,10 +155,8 @@ def run_job(sweep: Sweep) -> None:
             unsaved: list[Record] = []
 
             def save() -> None:
-                records = unsaved.copy()
+                writer.add([record | constant for record in unsaved])
                 unsaved.clear()
-                store.write(run, "rows", cell, [record | constant for record in records if "reason" not in record])
-                store.write(run, "failures", cell, [record for record in records if "reason" in record])
 
             failed = False
             started = due = time.monotonic()

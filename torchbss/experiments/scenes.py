@@ -44,6 +44,8 @@ class Batch(NamedTuple):
     rt60: np.ndarray  # (scene,), seconds
     turns: list[list[Turn]]  # for each scene: (source, start, end), in seconds
     sample_rate: int
+    names: list[str] | None = None  # of a dataset's scenes,
+    texts: list[list[str] | None] | None = None  # and what each of their sources says
 
 
 @dataclass

@@ -1,0 +1,3 @@
+name: torchbss.experiments.baselines.pyroomacoustics.ilrma
+label: pyroomacoustics_ilrma
+n_iter: 50

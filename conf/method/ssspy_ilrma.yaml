@@ -1,0 +1,3 @@
+name: torchbss.experiments.baselines.ssspy.ilrma
+label: ssspy_ilrma
+n_iter: 50

@@ -1,0 +1,3 @@
+name: torchbss.experiments.baselines.torchiva.auxiva
+label: torchiva_auxiva
+n_iter: 50
