@@ -46,7 +46,8 @@ def test_the_function_the_layer_and_the_blocks_agree(samples, rate, options):
     y = torchbss.separate(x, rate, **options)
     assert y.shape == (options["n_sources"], samples)
     assert torch.equal(layer(x), y) and torch.equal(torchbss.solve(x, rate, **options).sources, y)
-    assert torch.equal(torch.cat(list(layer.blocks(lambda start, stop: x[:, start:stop], *x.shape)), -1), y)
+    blocks = layer.blocks(lambda start, stop: x[:, start:stop], *x.shape)
+    assert torch.equal(torch.cat([block.sources for block in blocks], -1), y)
 
 
 def test_a_rate_in_kilohertz_is_refused():

@@ -9,6 +9,13 @@ from torchbss.kernels.rules import abs2
 LOADING, FLOOR = 1e-4, 1e-10  # of each source's power, and for signals that peak near one
 
 
+def transfer_functions(X: Tensor, S: Tensor) -> Tensor:
+    """``argmin_A sum_t |x - A s|^2`` in each bin, ``(B, F, M, N)``, for the spectra of :func:`share_out`."""
+    covariance = ops.correlate(S, S)
+    loading = torch.diag_embed(LOADING * covariance.diagonal(0, -2, -1).real + FLOOR)
+    return ops.correlate(X, S) @ ops.inverse(covariance + loading)
+
+
 def share_out(X: Tensor, S: Tensor) -> Tensor:
     """Splits spectra ``X``, ``(B, M, F, T)``, among the signals ``S``, ``(B, N, F, T)``, as ``(B, N, M, F, T)``.
 
@@ -16,8 +23,6 @@ def share_out(X: Tensor, S: Tensor) -> Tensor:
 
     The columns ``a_n`` are relative transfer functions. What they miss, such as late echo, is shared by power.
     """
-    covariance, power = ops.correlate(S, S), abs2(S)
-    loading = torch.diag_embed(LOADING * covariance.diagonal(0, -2, -1).real + FLOOR)
-    mixing = ops.correlate(X, S) @ ops.inverse(covariance + loading)
+    mixing, power = transfer_functions(X, S), abs2(S)
     rest = (power / (power.sum(1, keepdim=True) + FLOOR**2))[:, :, None] * (X - ops.demix(mixing, S))[:, None]
     return torch.addcmul(rest, mixing.permute(0, 3, 2, 1)[..., None], S[:, :, None])

@@ -46,7 +46,11 @@ class Driver:
 
     def blocks(self, read: chunks.Read, length: int, item: int = 0) -> Iterator[Tensor]:
         """Consecutive blocks ``(copy, source, sample)`` of one recording, from spans ``(copy, channel, sample)``."""
-        context = self.context.replace(lengths=None, batch_shape=None)
+        context = self.context.replace(lengths=None, batch_shape=None, n_samples=length)
+        if chunks.needs_chunks(context.n_channels, length, context.sample_rate):
+            read, surveyed = self.recipe.survey(read, context)
+            context = context.replace(surveyed=tuple(surveyed))
+            self.notes += [(item, text) for text in surveyed]
 
         def separate(chunk: Tensor) -> Tensor:
             return self._once(chunk[:, None], [item], context.replace(n_samples=chunk.shape[-1]))[:, 0]

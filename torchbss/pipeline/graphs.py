@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from torchbss.core.batches import check_lengths
 from torchbss.core.devices import records_graph
 from torchbss.core.options import whole_number
+from torchbss.pipeline.inspection import Inspect, deferred
 
 
 class Graphed(nn.Module):
@@ -19,7 +21,8 @@ class Graphed(nn.Module):
     A replay is one launch in place of hundreds, which is what a small batch waits for. It sees new inputs, ``lengths``
     and parameter values, but not changed options. On the CPU, or where gradients are recorded, the separator is simply
     called. Each graph holds the memory of one call, so only the ``max_graphs`` most recently used are kept. Use it from
-    one thread and stream.
+    one thread and stream. If the separator inspects its input, a replay ends in one read of the device, and a batch
+    that may have a fault is separated again without the graph.
 
     >>> import torchbss
     >>> device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,7 +34,7 @@ class Graphed(nn.Module):
     def __init__(self, separator: nn.Module, max_graphs: int = 4) -> None:
         super().__init__()
         self.separator, self.max_graphs = separator, whole_number("max_graphs", max_graphs, 1)
-        self._graphs: dict[tuple, tuple[list[Tensor], Callable[[], Tensor]]] = {}
+        self._graphs: dict[tuple, tuple[list[Tensor], Callable[[], Tensor], Tensor | None]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_graphs": {}}
@@ -49,16 +52,23 @@ class Graphed(nn.Module):
         key = (self.separator.training, *addresses, *[(value.shape, value.dtype, value.device) for value in inputs])
         with torch.inference_mode(False), torch.no_grad():
             if key in self._graphs:
-                held, replay = self._graphs.pop(key)
+                held, replay, alarm = self._graphs.pop(key)
             else:
                 if len(self._graphs) == self.max_graphs:
                     del self._graphs[next(iter(self._graphs))]
                 held = [value.clone() for value in inputs]
-                replay = _capture(self.separator, held)
-            self._graphs[key] = held, replay
+                inspects = any(isinstance(module, Inspect) for module in self.separator.modules())
+                alarm = x.new_zeros((), dtype=torch.bool) if inspects else None
+                replay = _capture(self.separator if alarm is None else partial(self._unread, alarm), held)
+            self._graphs[key] = held, replay, alarm
             for slot, value in zip(held, inputs, strict=True):
                 slot.copy_(value)
-            return replay().clone()
+            output = replay().clone()
+            return self.separator(*inputs) if alarm is not None and alarm else output
+
+    def _unread(self, alarm: Tensor, *inputs: Tensor) -> Tensor:
+        with deferred(alarm):
+            return self.separator(*inputs)
 
 
 @contextmanager
@@ -72,7 +82,7 @@ def _setting(read: Callable[[], Any], write: Callable[[Any], Any], value: str) -
         write(previous)
 
 
-def _capture(separator: nn.Module, inputs: list[Tensor]) -> Callable[[], Tensor]:
+def _capture(separator: Callable[..., Tensor], inputs: list[Tensor]) -> Callable[[], Tensor]:
     """A function that runs ``separator(*inputs)`` again, into the same output tensor."""
     device, library = inputs[0].device, torch.backends.cuda.preferred_linalg_library
     stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()

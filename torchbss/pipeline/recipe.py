@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import nn
 
+from torchbss.chunks import Read
 from torchbss.core.options import one_of
 from torchbss.pipeline.state import Context, Estimate
 
@@ -25,6 +26,10 @@ class Stage(nn.Module):
     def plan(self, context: Context) -> Hashable:
         """What it chooses from the length, such as a frame. Padded items run together only if their plans are equal."""
         return None
+
+    def survey(self, read: Read, context: Context) -> tuple[Read, list[str]]:
+        """Sees a long recording before it is cut: returns how to read its ``(copy, channel, sample)``, and notes."""
+        return read, []
 
     def around(self, rest: Step, estimate: Estimate, context: Context) -> Estimate:
         """Runs this stage, then the ``rest`` of the recipe. Override it to run the rest in a way of your own."""
@@ -58,6 +63,14 @@ class Recipe(nn.ModuleDict):
 
     def plan(self, context: Context) -> Hashable:
         return tuple(_hook(stage, "plan")(context) for stage in self.values())
+
+    def survey(self, read: Read, context: Context) -> tuple[Read, list[str]]:
+        notes: list[str] = []
+        for stage in self.values():
+            if isinstance(stage, Stage):
+                read, own = stage.survey(read, context)
+                notes += own
+        return read, notes
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         rest: Step = lambda estimate, context: estimate  # noqa: E731

@@ -20,6 +20,7 @@ from torchbss.parts.models import Bands
 from torchbss.parts.permutation import CorrelationRepair, DirectionRepair
 from torchbss.parts.priors import BeamformerPrior
 from torchbss.pipeline import stages
+from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context
 
@@ -168,6 +169,7 @@ METHODS: dict[str, Callable[..., Stages]] = {
     "st_fastica": partial(_on_waveforms, SpatioTemporalFastICA),
     "parra": partial(_on_waveforms, Parra),
 }
+INSPECTED = ("auto", "blind")  # the others are their papers' methods alone, and never wait for a device
 
 
 def _recipe(setting: Setting, middle: Stages) -> Recipe:
@@ -186,7 +188,10 @@ def build(method: Any, setting: Setting, options: dict[str, Any]) -> Recipe:
     make = choose("method", method, METHODS)
     if not takes_any_keyword(make):
         check_keywords(f"method {method!r}", options, keywords(make) - {"setting"})
-    return _recipe(setting, make(setting, **options))
+    recipe = _recipe(setting, make(setting, **options))
+    if method in INSPECTED:
+        recipe.insert("inspect", Inspect(), after=None)
+    return recipe
 
 
 @build.register

@@ -1,6 +1,6 @@
 """What :func:`~torchbss.solve` returns."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -12,6 +12,7 @@ from torchbss import stft
 from torchbss.core.channels import DEAD, as_waveform, live_reference
 from torchbss.parts.images import share_out
 from torchbss.parts.localisation import talker_places
+from torchbss.pipeline.inspection import sound_reference
 from torchbss.pipeline.state import Context
 
 IMAGE_FRAME_SECONDS = 0.512
@@ -24,6 +25,7 @@ class Findings:
     mixture: Tensor
     sources: Tensor
     context: Context
+    faulty: Collection[int] = ()  # the items that have notes
 
     @cached_property
     def reference(self) -> Tensor:
@@ -31,7 +33,11 @@ class Findings:
         x = self.mixture.detach().double()
         power = x.var(-1, correction=0)
         channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), self.context.reference)
-        return self.mixture.take_along_dim(channel[:, None, None], 1)
+        rows = self.mixture.take_along_dim(channel[:, None, None], 1)
+        for item in self.faulty:
+            length = x.shape[-1] if self.context.lengths is None else int(self.context.lengths[item])
+            rows[item, 0, :length] = sound_reference(self.mixture[item, :, :length], self.context)
+        return rows
 
     @cached_property
     def background(self) -> Tensor:

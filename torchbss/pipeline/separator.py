@@ -18,6 +18,10 @@ from torchbss.pipeline.separation import Findings, Separation
 from torchbss.pipeline.state import Context
 
 
+def _no_filters(other: Tensor) -> Tensor:
+    raise ValueError("a block keeps no filters: solve the whole recording to apply them")
+
+
 class Separator(nn.Module):
     """Maps waveforms ``(..., channel, sample)`` to ``(..., source, sample)``, differentiably.
 
@@ -83,17 +87,21 @@ class Separator(nn.Module):
         signal = as_waveform(x)
         driver = self._driver(signal, lengths, device, inputs)
         flat = stft.trimmed(signal.reshape(-1, *signal.shape[-2:]), driver.context.lengths).clone()
-        findings = Findings(flat, driver(flat[None])[0], driver.context)
+        findings = Findings(flat, driver(flat[None])[0], driver.context, {item for item, _ in driver.notes})
         notes = [f"item {item}: {text}" if signal.ndim > 2 else text for item, text in driver.notes]
         return Separation(findings, notes, x, lambda other: driver(torch.stack([flat, other]))[1])
 
-    def blocks(self, read: chunks.Read, n_channels: int, length: int, device: Any = "cpu") -> Iterator[Tensor]:
-        """:meth:`forward` in bounded memory: consecutive blocks ``(source, sample)`` of one recording of ``length``.
+    def blocks(self, read: chunks.Read, n_channels: int, length: int, device: Any = "cpu") -> Iterator[Separation]:
+        """:meth:`solve` in bounded memory: consecutive blocks of one recording of ``length`` samples.
 
-        ``read(start, stop)`` gives a span ``(channel, sample)``.
+        ``read(start, stop)`` gives a span ``(channel, sample)``. The first block has the notes on the whole recording.
         """
-        driver = Driver(self.recipe, self._context(n_channels, length), torch.device(device))
-        return (block[0] for block in driver.blocks(lambda start, stop: as_waveform(read(start, stop))[None], length))
+        driver, stop, told = Driver(self.recipe, self._context(n_channels, length), torch.device(device)), 0, 0
+        for block in driver.blocks(lambda start, stop: as_waveform(read(start, stop))[None], length):
+            x = read(stop, stop := stop + block.shape[-1])
+            findings = Findings(as_waveform(x)[None], block, driver.context, [0] if driver.notes else [])
+            yield Separation(findings, [text for _, text in driver.notes[told:]], x, _no_filters)
+            told = len(driver.notes)
 
     def _context(self, channels: int, samples: int) -> Context:
         if self.array is not None and len(self.array.positions) != channels:

@@ -27,6 +27,7 @@ class Context:
     azimuths: Tensor | None = None  # (direction,) degrees
     inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
     batch_shape: torch.Size | None = None  # the leading axes that the caller's values for each item have
+    surveyed: tuple[str, ...] | None = None  # for a chunk of a long recording: the notes on the whole
 
     @property
     def seconds(self) -> float:

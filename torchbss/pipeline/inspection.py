@@ -1,0 +1,174 @@
+"""The stage that looks for what went wrong while recording, and runs the rest of a recipe round it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchbss import chunks, geometry
+from torchbss.parts.changes import Correction
+from torchbss.parts.faults import Diagnosis, Fault, in_words, of_spans
+from torchbss.parts.symptoms import Symptoms
+from torchbss.pipeline.recipe import Stage, Step
+from torchbss.pipeline.repairs import Repair
+from torchbss.pipeline.state import Context, Estimate
+
+OVERLAP_SECONDS = 3  # on each side of a span, so that a change at its end has both sides
+_alarm: ContextVar[Tensor | None] = ContextVar("alarm", default=None)
+
+
+@contextmanager
+def deferred(alarm: Tensor) -> Iterator[None]:
+    """For a CUDA graph, which reads nothing: recordings pass as sound, and ``alarm`` turns True if one may not be."""
+    token = _alarm.set(alarm.zero_())
+    try:
+        yield
+    finally:
+        _alarm.reset(token)
+
+
+def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
+    """The items that have a fault, of ``(item, channel, sample)`` without DC and at a peak near one.
+
+    If none is suspect, the device is read once.
+    """
+    if torch.compiler.is_compiling():  # an exported program cannot choose by what it finds
+        return {}
+    explained = None
+    if context.array is not None:
+        explained = geometry.spacings(context.array.positions.to(x.device).float()) / geometry.SPEED_OF_SOUND
+    symptoms = Symptoms.of(x, context.lengths, context.sample_rate, context.reference)
+    suspects = symptoms.any(None if explained is None else explained[context.reference])
+    if (alarm := _alarm.get()) is not None:
+        alarm |= suspects.any()
+    if alarm is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return {}
+    found = {}
+    for (item,) in suspects.cpu().nonzero().tolist():
+        own = x[item, :, : None if context.lengths is None else int(context.lengths[item])].detach().cpu()
+        if own.numel() and own.isfinite().all():
+            on_host = None if explained is None else explained.cpu()
+            found[item] = Diagnosis(own, context.sample_rate, context.reference, on_host)
+    return {item: diagnosis for item, diagnosis in found.items() if diagnosis.faults}
+
+
+def _spans(context: Context) -> list[tuple[int, int]]:
+    shape = context.n_channels, context.n_samples, context.sample_rate
+    count = -(-context.n_samples // chunks.chunk_length(*shape[::2])) if chunks.needs_chunks(*shape) else 1
+    return list(pairwise(context.n_samples * k // count for k in range(count + 1)))
+
+
+def _diagnose_span(x: Tensor, context: Context) -> tuple[Diagnosis | None, Tensor]:
+    """Of ``(channel, sample)`` at any level, and its peak."""
+    peak = x.detach().abs().max().clamp_min(torch.finfo(x.dtype).tiny)
+    return diagnose((x - x.mean(-1, keepdim=True))[None] / peak, context.replace(lengths=None)).get(0), peak
+
+
+def sound_reference(x: Tensor, context: Context) -> Tensor:
+    """What the sources of ``(channel, sample)`` are parts of: a raw microphone, with its gaps filled."""
+    parts = []
+    for start, stop in _spans(context.replace(n_samples=x.shape[-1])):
+        diagnosis, peak = _diagnose_span(span := x[:, start:stop], context)
+        if diagnosis is None or not diagnosis.present.any():
+            parts.append(span[context.reference])
+        elif diagnosis.gaps[diagnosis.reference].any():
+            parts.append(Repair(diagnosis, span / peak).patched_reference() * peak)
+        else:
+            parts.append(span[diagnosis.reference])
+    return torch.cat(parts)
+
+
+class Inspect(Stage):
+    """Notes each fault of the recording, and runs the later stages on what is sound. It belongs first in a recipe.
+
+    They see a recording without faults as it is. Otherwise they run up to three times, for different sets of channels.
+
+    >>> import torchbss
+    >>> layer = torchbss.Separator(16000, method="auxiva", n_iter=5)
+    >>> layer.recipe.insert("inspect", Inspect(), after=None)
+    >>> x = torch.randn(3, 32000, generator=torch.manual_seed(0))
+    >>> x[2, 8000:16000] = 0
+    >>> layer.solve(x).notes
+    ['channel 2 is absent from 0.50 to 1.00 s']
+    """
+
+    takes_pieces = True
+
+    def survey(self, read: chunks.Read, context: Context) -> tuple[chunks.Read, list[str]]:
+        """Changes of gain and delay are undone here: a chunk is joined to excerpts from both sides of them."""
+        margin, rate, length = round(OVERLAP_SECONDS * context.sample_rate), context.sample_rate, context.n_samples
+        found: list[tuple[float, float, list[Fault]]] = []
+        steps: list[Correction] = []
+        for start, stop in _spans(context):
+            first = max(start - margin, 0)
+            diagnosis, _ = _diagnose_span(read(first, min(stop + margin, length))[0].detach(), context)
+            faults = [fault.later(first / rate) for fault in diagnosis.faults] if diagnosis else []
+            found.append((start / rate, stop / rate, faults))
+            own = [replace(step.later(first), stop=length) for step in diagnosis.steps] if diagnosis else []
+            steps += [new for new in own if all(abs(new.start - old.start) > rate / 2 for old in steps)]
+        reach = margin // 4 + round(sum(abs(step.advance) for step in steps))
+
+        def corrected(start: int, stop: int) -> Tensor:
+            x = read(first := max(start - reach, 0), min(stop + reach, length))
+            for step in steps:
+                x = step.later(-first)(x)
+            return x[..., start - first : stop - first]
+
+        return corrected if steps else read, in_words(of_spans(found))
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        return self.around(lambda estimate, context: estimate, estimate, context)
+
+    def around(self, rest: Step, estimate: Estimate, context: Context) -> Estimate:
+        x = estimate.mixture
+        diagnoses = {} if context.surveyed == () else diagnose(x, context)
+        if diagnoses and context.surveyed is None:
+            notes = [(item, line) for item, own in diagnoses.items() for line in in_words(own.faults)]
+            estimate = estimate.replace(notes=(*estimate.notes, *notes))
+        repairs = {item: Repair(own, x[item, :, : own.length]) for item, own in diagnoses.items() if own.needs_repair}
+        return _repaired(rest, estimate, context, repairs) if repairs else rest(estimate, context)
+
+
+def _with_items(batch: Tensor, items: dict[int, Tensor]) -> Tensor:
+    rows = [
+        pad(items[k], (0, row.shape[-1] - items[k].shape[-1])) if k in items else row for k, row in enumerate(batch)
+    ]
+    return torch.stack(rows)
+
+
+def _repaired(rest: Step, estimate: Estimate, context: Context, repairs: dict[int, Repair]) -> Estimate:
+    """The batch stays whole in each run, since a stage may hold a value for each item."""
+
+    def run(number: int) -> Estimate:
+        def repair(x: Tensor) -> Tensor:
+            due = {item: own for item, own in repairs.items() if number < len(own.runs)}
+            return _with_items(x, {item: own.mixture(number, own.cut(x[item])) for item, own in due.items()})
+
+        x = repair(estimate.mixture)
+        return rest(estimate.cleaned(x, repair).separated(x, torch.clone), context)
+
+    runs = [run(number) for number in range(max(len(own.runs) for own in repairs.values()))]
+
+    def of_item(outputs: list[Tensor], item: int) -> list[Tensor]:
+        return [repairs[item].cut(y[item]) for y in outputs[: len(repairs[item].runs)]]
+
+    def evened(outputs: list[Tensor]) -> list[Tensor]:
+        """Runs may count the talkers differently."""
+        return [pad(y, (0, 0, 0, max(y.shape[1] for y in outputs) - y.shape[1])) for y in outputs]
+
+    sources = evened([found.sources for found in runs])
+    joins = {item: own.join(of_item(sources, item)) for item, own in repairs.items()}
+
+    def joined(outputs: list[Tensor], x: Tensor) -> Tensor:
+        own = {item: join(of_item(outputs, item), repairs[item].cut(x[item])) for item, join in joins.items()}
+        return _with_items(outputs[0], own)
+
+    def whole(x: Tensor) -> Tensor:
+        return joined(evened([found.filter(x) for found in runs]), estimate.prefilter(x))
+
+    return runs[0].replace(sources=joined(sources, estimate.mixture), filter=whole)
