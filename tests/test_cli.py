@@ -10,19 +10,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-import torch
 from scipy.signal import fftconvolve, resample_poly
 
 import torchbss
+import torchbss.chunks
 from torchbss.arrays import read_array
 from torchbss.cli import main
 from torchbss.cli.arguments import PASSED_ON
 from torchbss.data import demo_speech
 from torchbss.experiments.metrics import score
 from torchbss.experiments.rooms import simulate_responses
+from torchbss.pipeline.recipe import Stage
+from torchbss.pipeline.stages import Order
 
 RATE, ARRAY, AZIMUTHS = 8000, "line:2:4cm", [50, 125]
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (4, 1000)).astype(np.float32)
+NOISE -= NOISE.mean(1, keepdims=True)
 
 
 def images_of(speech):
@@ -43,16 +46,17 @@ def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+def instead_of_separating(monkeypatch, action):
+    """The recipe's last stage becomes ``action(context)`` and returns the channels; the others do nothing."""
+    monkeypatch.setattr(Stage, "around", lambda stage, rest, estimate, context: rest(estimate, context))
+    monkeypatch.setattr(Order, "around", lambda stage, rest, estimate, context: (action(context), estimate)[1])
+
+
 @pytest.fixture
 def calls(monkeypatch):
-    """Replaces the separator by one that returns its channels, and lists the options it was given."""
+    """Lists the context of each separation."""
     seen = []
-
-    def separate(x, sample_rate, **options):
-        seen.append(options)
-        return x[: options.get("n_sources")]
-
-    monkeypatch.setattr(torchbss, "separate", separate)
+    instead_of_separating(monkeypatch, seen.append)
     return seen
 
 
@@ -109,6 +113,22 @@ def test_a_long_recording_keeps_its_talkers_when_they_take_turns(speech, capsys)
     assert "100%" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("seconds", [4, 12])
+def test_background_and_images_are_written_for_short_and_long_recordings(speech, seconds, monkeypatch):
+    monkeypatch.setattr(torchbss.chunks, "CHUNK_SECONDS", 5)
+    monkeypatch.setattr(torchbss.chunks, "SHORTEST_CHUNK_SECONDS", 5)
+    images = images_of(speech[:, : seconds * RATE])
+    save("take.wav", images.sum(0))
+    assert run("take.wav -o out -n 2 --background --images") == 0
+    np.testing.assert_allclose(
+        outputs().sum(0) + soundfile.read("out/take_background.wav")[0], images.sum(0)[0], atol=1e-5
+    )
+    found = np.array([soundfile.read(f"out/take_image{source}.wav")[0].T for source in (0, 1)])
+    np.testing.assert_allclose(found[:, 0], outputs(), atol=1e-5)
+    assert score(found[:, 1], images[:, 1])["sdr"].min() > 10
+    assert run("take.wav -o out -n 2 --overwrite --n-iter 1") == 0 and not any("image" in name for name in tree())
+
+
 def test_a_dead_microphone_is_named_and_the_rest_separate(speech, capsys):
     images = images_of(speech[:, : 4 * RATE])
     save("take.wav", np.insert(images.sum(0), 0, 0, axis=0))
@@ -132,7 +152,7 @@ def test_faults_are_named_by_the_files_channel_numbers(calls, capsys):
     save("take.wav", samples, 1000)
     assert run("take.wav -o out --channels 1-4") == 0
     messages = capsys.readouterr().err
-    for line in ["1 is dead\n", "3 is a copy of channel 2\n", "4 is dead for about 50%"]:
+    for line in ["1 is dead\n", "3 is a copy of channel 2\n", "4 is absent from 50.00 to 100.00 s"]:
         assert f"take.wav: channel {line}" in messages
 
 
@@ -140,23 +160,22 @@ def test_one_live_microphone_gives_a_message_and_no_directions(calls, capsys):
     save("take.wav", NOISE[:2] * [[1], [0]])
     assert run(f"take.wav -o out --array {ARRAY}") == 0
     printed = capsys.readouterr()
-    assert "only one channel is usable" in printed.err and "azimuth" not in printed.out
+    assert "only one usable channel" in printed.err and "azimuth" not in printed.out
 
 
-def test_chosen_channels_take_their_positions_along(calls, monkeypatch):
-    monkeypatch.setattr(torchbss, "locate", lambda *_: torch.zeros(2))
+def test_chosen_channels_take_their_positions_along(calls):
     save("take.wav", NOISE)
     assert run("take.wav -o out --channels 3,0 --array line:4:2cm") == 0
-    np.testing.assert_array_equal(outputs(), NOISE[[3, 0]])
+    np.testing.assert_allclose(outputs(), NOISE[[3, 0]], atol=1e-6)
     assert run("take.wav -o other --channels 3,0 --array line:2:2cm") == 0
-    np.testing.assert_allclose([call["mic_positions"][:, 0] for call in calls], [[0.03, -0.03], [-0.01, 0.01]])
+    np.testing.assert_allclose([call.array.positions[:, 0] for call in calls], [[0.03, -0.03], [-0.01, 0.01]])
 
 
 def test_mono_files_are_one_recording_in_the_order_given(calls):
     save("take_right.wav", NOISE[0])
     save("take_rear.wav", NOISE[1])
     assert run("take_right.wav take_rear.wav -o out") == 0
-    np.testing.assert_array_equal(outputs(), NOISE[:2])
+    np.testing.assert_allclose(outputs(), NOISE[:2], atol=1e-6)
 
 
 def test_a_folder_keeps_its_tree_and_namesakes_and_outlives_broken_files(calls, capsys):
@@ -180,10 +199,10 @@ def test_earlier_results_stay_unless_asked_and_then_go_whole(calls, capsys):
     assert run("in -o in/out --plot") == 0
     save("in/take.wav", NOISE[2:])
     assert run("in -o in/out") == 1 and "--overwrite" in capsys.readouterr().err and len(calls) == 1
-    np.testing.assert_array_equal(outputs("in/out/take", 3), NOISE[:3])
+    np.testing.assert_allclose(outputs("in/out/take", 3), NOISE[:3], atol=1e-6)
     assert run("in -o in/out --overwrite") == 0
     assert tree("in") == ["out/take_source0.wav", "out/take_source1.wav", "take.wav"]
-    np.testing.assert_array_equal(outputs("in/out/take"), NOISE[2:])
+    np.testing.assert_allclose(outputs("in/out/take"), NOISE[2:], atol=1e-6)
 
 
 def test_an_input_is_never_overwritten(calls, capsys):
@@ -209,7 +228,7 @@ def test_results_of_a_namesake_stay_and_those_of_a_moved_input_go(calls, capsys)
     save("tuesday/take.wav", NOISE[2:])
     assert run("monday/take.wav -o out") == 0
     assert run("tuesday/take.wav -o out --overwrite") == 1 and "was made from" in capsys.readouterr().err
-    np.testing.assert_array_equal(outputs(), NOISE[:2])
+    np.testing.assert_allclose(outputs(), NOISE[:2], atol=1e-6)
     os.rename("monday", "archive")
     assert run("archive/take.wav -o out --overwrite -n 1") == 0 and tree() == ["take_source0.wav"]
 
@@ -260,7 +279,7 @@ def handlers():
 
 def test_a_run_under_nohup_outlives_its_terminal(monkeypatch, handlers):
     handlers(signal.SIGHUP, signal.SIG_IGN)
-    monkeypatch.setattr(torchbss, "separate", lambda x, *_, **__: signal.raise_signal(signal.SIGHUP) or x)
+    instead_of_separating(monkeypatch, lambda _: signal.raise_signal(signal.SIGHUP))
     save("take.wav")
     assert run("take.wav -o out") == 0
 
@@ -270,13 +289,12 @@ def test_a_stopped_run_leaves_no_half_written_file(monkeypatch, handlers, number
     handlers(number, signal.default_int_handler)
     remaining = iter(range(3, -1, -1))
 
-    def separate(x, sample_rate, **_):
+    def separate(_):
         if not next(remaining):
             assert tree(), "writing should have begun"
             signal.raise_signal(number)
-        return x
 
-    monkeypatch.setattr(torchbss, "separate", separate)
+    instead_of_separating(monkeypatch, separate)
     save("take.wav", np.tile(NOISE[:2], 200), 1000)
     with pytest.raises(SystemExit, match=str(128 + number)):
         sys.exit(run("take.wav -o out"))

@@ -82,6 +82,8 @@ def parser() -> ArgumentParser:
     add("--dereverberate", action="store_true", help="also remove the room's late echoes")
     add("--n-fft", type=int, metavar="N", help="samples a frame (default: chosen for the recording)")
     add("--n-iter", type=int, metavar="N", help="iterations (default: the method's own)")
+    add("--background", action="store_true", help="also write what is no talker's to NAME_background.wav")
+    add("--images", action="store_true", help="also write each talker at every microphone to NAME_image0.wav and so on")
     add("--plot", action="store_true", help="draw spectrograms and directions in NAME_plot.png")
     add("--overwrite", action="store_true", help="replace what an earlier run made from the same input")
 

@@ -23,6 +23,10 @@ class Job:
     def source_name(self, source: int) -> str:
         return f"{self.stem}_source{source}.wav"
 
+    def audio_names(self, n_sources: int, background: bool, images: bool) -> list[str]:
+        names = [*map(self.source_name, range(n_sources)), *[f"{self.stem}_background.wav"] * background]
+        return names + [f"{self.stem}_image{source}.wav" for source in range(n_sources * images)]
+
     @property
     def plot_name(self) -> str:
         return f"{self.stem}_plot.png"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +18,6 @@ from tqdm import tqdm
 import torchbss
 from torchbss.arrays import read_array
 from torchbss.chunks import needs_chunks
-from torchbss.cli.inspection import check_channels, faults
 from torchbss.cli.jobs import Job, find_jobs, passed_over
 from torchbss.cli.messages import complain, say
 from torchbss.cli.results import Results
@@ -25,6 +25,9 @@ from torchbss.core.channels import DEAD, MAX_CHANNELS
 from torchbss.core.devices import choose_device
 from torchbss.core.options import whole_number
 from torchbss.io.audio import Recording, write_rows
+from torchbss.parts.faults import ONE_CHANNEL, SILENT
+from torchbss.pipeline.inspection import Inspect
+from torchbss.pipeline.separation import Separation
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,9 @@ class Settings:
     positions: np.ndarray | None
     device: torch.device
     plot: bool
-    options: dict[str, Any]  # for torchbss.separate
+    background: bool
+    images: bool
+    options: dict[str, Any]  # for the Separator
 
 
 def run(
@@ -44,6 +49,8 @@ def run(
     unit: str | None,
     device: str | None,
     plot: bool,
+    background: bool,
+    images: bool,
     overwrite: bool,
     **options: Any,
 ) -> int:
@@ -57,7 +64,7 @@ def run(
     if output.exists() and not output.is_dir():
         raise ValueError(f"the output {output} is a file, and must be a folder")
     positions = None if array is None else read_array(array, unit)
-    settings = Settings(channels, positions, choose_device(device), plot, options)
+    settings = Settings(channels, positions, choose_device(device), plot, background, images, options)
 
     for line in chain.from_iterable(passed_over(path) for path in inputs if path.is_dir()):
         complain(line)
@@ -80,34 +87,52 @@ def run(
 
 def _separate_job(job: Job, settings: Settings, overwrite: bool, protected: set[str]) -> None:
     with Recording(job.paths, settings.channels) as recording:
-        check_channels(recording)
+        _check_channels(recording)
         positions = _positions_of(recording, settings.positions)
         results = Results(job, recording.length, overwrite, protected)
         extras = [job.directions_name] * (positions is not None) + [job.plot_name] * settings.plot
-        results.replaced_by([job.source_name(0), *extras])
+        results.replaced_by([*job.audio_names(1, settings.background, settings.images), *extras])
         if len(job.paths) > 1:
             say(", ".join(f"channel {channel}: {job.paths[channel].name}" for channel in recording.channels))
         for line in recording.notes:
             complain(line)
-        lines, usable = faults(recording)
-        for line in lines:
-            complain(f"{job.paths[0] if len(job.paths) == 1 else job.stem}: {line}")
 
-        blocks = _blocks(recording, positions, settings)
+        blocks = _blocks(job, recording, positions, settings)
         first = next(blocks)
-        names = [job.source_name(source) for source in range(len(first))]
-        survey = _Survey(recording, positions if usable > 1 else None, len(first))
+        count = len(first.sources)
+        names = job.audio_names(count, settings.background, settings.images)
         results.replaced_by(names + extras)
+        has_directions = positions is not None and not any(note.endswith((ONE_CHANNEL, SILENT)) for note in first.notes)
+        survey = _Survey(positions if has_directions else None, count)
+
+        def signals(block: Separation) -> list[np.ndarray]:
+            survey.add(block)
+            background = [block.background] if settings.background else []
+            return [
+                signal.numpy() for signal in (*block.sources, *background, *(block.images if settings.images else []))
+            ]
+
         with results.writing() as draft:
-            rows = map(survey.add, chain([first], blocks))
+            rows = map(signals, chain([first], blocks))
             write_rows([draft(name) for name in names], rows, recording.sample_rate, recording.length)
             if positions is not None:
-                table = [{"file": n, "azimuth_deg": a} for n, a in zip(names, survey.azimuths, strict=True)]
+                table = [{"file": job.source_name(k), "azimuth_deg": own} for k, own in enumerate(survey.azimuths)]
                 draft(job.directions_name).write_text(json.dumps({"format": 1, "sources": table}, indent=2) + "\n")
             if settings.plot:
-                _plot(draft(job.plot_name), job.stem, recording, first, survey)
+                _plot(draft(job.plot_name), job.stem, recording, first.sources, survey)
     for name, azimuth in zip_longest(names + extras, survey.azimuths):
         say(f"{job.folder / name}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}")
+
+
+def _check_channels(recording: Recording) -> None:
+    count = len(recording.channels)
+    if count < 2:
+        raise ValueError(
+            f"{recording.name}: separation needs at least 2 channels, and this is mono; "
+            "if each microphone has a file of its own, name those files together, and no others"
+        )
+    if count > MAX_CHANNELS:
+        raise ValueError(f"{recording.name}: {count} channels, and the limit is {MAX_CHANNELS}; choose with --channels")
 
 
 def _positions_of(recording: Recording, positions: np.ndarray | None) -> np.ndarray | None:
@@ -122,41 +147,46 @@ def _positions_of(recording: Recording, positions: np.ndarray | None) -> np.ndar
     return positions[recording.channels]
 
 
-def _blocks(recording: Recording, positions: np.ndarray | None, settings: Settings) -> Iterator[Tensor]:
+def _blocks(job: Job, recording: Recording, positions: np.ndarray | None, settings: Settings) -> Iterator[Separation]:
+    """All of a recording is inspected before the first, so damage in its last minute does not cost an hour."""
     rate, shape = recording.sample_rate, (len(recording.channels), recording.length)
-
     short = not needs_chunks(*shape, rate)
     layer = torchbss.Separator(rate, mic_positions=positions, **settings.options).to(settings.device)
+    if "inspect" not in layer.recipe:
+        layer.recipe.insert("inspect", Inspect(), after=None)
 
     def read(start: int, stop: int) -> Tensor:
         return torch.from_numpy(recording.read(start, stop))
 
+    def as_in_files(row: re.Match) -> str:
+        channel = recording.channels[int(row[1])]
+        return f"channel {channel}" + (f" ({job.paths[channel].name})" if len(job.paths) > 1 else "")
+
+    name = job.paths[0] if len(job.paths) == 1 else job.stem
     layout = "{desc} {percentage:3.0f}%|{bar}| {n:.0f}/{total:.0f} s [{elapsed}<{remaining}]"
     with tqdm(desc="separating", total=shape[1], unit_scale=1 / rate, bar_format=layout, disable=short) as progress:
         for block in layer.requires_grad_(False).blocks(read, *shape, settings.device):
-            progress.update(block.shape[-1])
+            for note in block.notes:
+                complain(f"{name}: " + re.sub(r"channel (\d+)", as_in_files, note))
+            progress.update(block.sources.shape[-1])
             yield block
 
 
 class _Survey:
     """Watches the blocks go by, and takes each source's direction from the one in which it stands out most."""
 
-    def __init__(self, recording: Recording, positions: np.ndarray | None, n_sources: int) -> None:
-        self.recording, self.positions, self.start = recording, positions, 0
+    def __init__(self, positions: np.ndarray | None, n_sources: int) -> None:
+        self.positions = positions
         self.azimuths: list[float | None] = [None] * n_sources
         self.prominence = torch.zeros(n_sources, dtype=torch.float64)
 
-    def add(self, block: Tensor) -> np.ndarray:
-        start, self.start = self.start, self.start + block.shape[-1]
+    def add(self, block: Separation) -> None:
         if self.positions is not None:
-            power = block.double().var(-1, correction=0)
+            power = block.sources.double().var(-1, correction=0)
             prominence = torch.where(power > DEAD * power.max(), power.square() / power.sum(), 0)
-            if (better := prominence > self.prominence).any():
-                mixture = torch.from_numpy(self.recording.read(start, self.start))
-                found = torchbss.locate(mixture, block, self.recording.sample_rate, self.positions).tolist()
-                for (source,) in better.nonzero().tolist():
-                    self.azimuths[source], self.prominence[source] = round(found[source], 1), prominence[source]
-        return block.numpy()
+            for (source,) in (prominence > self.prominence).nonzero().tolist():
+                self.azimuths[source] = round(float(block.azimuths[source]), 1)
+                self.prominence[source] = prominence[source]
 
 
 def _plot(path: Path, name: str, recording: Recording, sources: Tensor, survey: _Survey) -> None:

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
@@ -180,23 +181,27 @@ class Recording:
         self._closer.close()
 
 
-def write_rows(paths: Sequence[Path], blocks: Iterable[np.ndarray], sample_rate: int, length: int) -> None:
-    """Write each row of consecutive ``blocks`` ``(row, sample)``, ``length`` samples in all, to a WAV file of its own.
+def write_rows(paths: Sequence[Path], blocks: Iterable[Iterable[np.ndarray]], sample_rate: int, length: int) -> None:
+    """Write each row of consecutive ``blocks``, ``length`` samples in all, to a WAV file of its own.
 
-    Samples are 32-bit floats, which keep any level without clipping. Past 4 GiB the format is WAV's extension RF64.
+    A row is ``(sample,)`` or ``(channel, sample)``. Samples are 32-bit floats, which keep any level without clipping.
+    Past 4 GiB the format is WAV's extension RF64.
     """
-    container = "WAV" if length <= MAX_WAV_SAMPLES else "RF64"
     with ExitStack() as stack:
-        files = []
-        for path in paths:
+
+        @cache
+        def opened(path: Path, channels: int) -> soundfile.SoundFile:
+            kind = {"format": "WAV" if channels * length <= MAX_WAV_SAMPLES else "RF64", "subtype": "FLOAT"}
             descriptor = stack.enter_context(path.open("w+b")).fileno()
-            with _naming(path, "cannot be written"):
-                file = soundfile.SoundFile(descriptor, "w", sample_rate, 1, "FLOAT", format=container, closefd=False)
-            files.append(stack.enter_context(file))
+            file = stack.enter_context(
+                soundfile.SoundFile(descriptor, "w", sample_rate, channels, closefd=False, **kind)
+            )
             file.software = SOFTWARE
+            return file
+
         for block in blocks:
-            if not np.isfinite(block).all():
-                raise ValueError("the result holds NaN or infinite samples")
-            for path, file, row in zip(paths, files, block, strict=True):
+            for path, row in zip(paths, map(np.atleast_2d, block), strict=True):
+                if not np.isfinite(row).all():
+                    raise ValueError("the result holds NaN or infinite samples")
                 with _naming(path, "cannot be written; is the disk full?"):
-                    file.write(row)
+                    opened(path, len(row)).write(row.T)
