@@ -38,7 +38,7 @@ WAVEFORM = {
     "auxiva_ip2": layer("auxiva", update="ip2", model="gauss", scaling="minimal_distortion"),
     "ilrma": layer("ilrma", start="whitening"),
     "fastmnmf2": layer("fastmnmf2", start="whitening"),
-    "ica": lambda: torchbss.ICA(2),
+    "ica": lambda: torchbss.ICA(2, "sign"),
 }
 SPECTRAL = {
     "learned_prior": lambda: torchbss.MAPICA(learned_prior(), 2, n_sources=2),

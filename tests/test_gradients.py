@@ -65,7 +65,7 @@ def test_gradient_with_a_spare_microphone():
 
 
 def test_gradient_through_instantaneous_ica():
-    assert_true_gradient(torchbss.ICA(3), waveforms(samples=200))
+    assert_true_gradient(torchbss.ICA(3, "sign"), waveforms(samples=200))
 
 
 @pytest.mark.parametrize("name", ["network", "own_network"])
