@@ -3,6 +3,7 @@
 import os
 import resource
 import signal
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -10,14 +11,20 @@ import torch
 from torchbss.experiments.loading import prepared
 
 
-def test_batches_of_many_small_tensors_need_no_file_descriptors():
+@contextmanager
+def few_file_descriptors(spare):
     before = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, before[1]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + spare, before[1]))
     try:
-        batches = [list(range(start, start + 600)) for start in (0, 600, 1200)]
-        loaded = list(prepared(lambda indices: [torch.tensor(index) for index in indices], batches, 1))
+        yield
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_batches_of_many_small_tensors_need_no_file_descriptors():
+    batches = [list(range(start, start + 600)) for start in (0, 600, 1200)]
+    with few_file_descriptors(spare=1000):
+        loaded = list(prepared(lambda indices: [torch.tensor(index) for index in indices], batches, 1))
     assert [torch.stack(batch).tolist() for batch in loaded] == batches
 
 

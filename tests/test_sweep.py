@@ -17,6 +17,7 @@ import pytest
 import scipy.stats
 import soundfile
 import torch
+from test_loading import few_file_descriptors
 
 import torchbss
 from torchbss.data import demo_speech
@@ -228,6 +229,15 @@ def test_any_folder_name_and_the_home_folder_can_be_given_unquoted(tmp_path, mon
     assert report.main(["~/Müller's (1) [a]"]) == 0
     assert list(tmp_path.iterdir()) == [home]
     assert sorted(path.name for path in home.iterdir()) == ["Müller's (1) [a]", "キャッシュ"]
+
+
+def test_workers_that_only_load_as_for_a_gpu_give_the_same_rows_within_few_file_descriptors(monkeypatch):
+    many = ["method=mixture", "method.n_iter=null", "seconds=0.25", "sample_rate=4000", "n_scenes=40", "cache=null"]
+    assert sweep(*many, "batch_size=40", "out=plain") == 0
+    monkeypatch.setattr(run, "_runs_in_workers", lambda device: False)
+    with few_file_descriptors(spare=100):  # a batch holds 200 tensors
+        assert sweep(*many, "batch_size=40", "workers=1") == 0
+    assert_same_rows("run", "plain")
 
 
 def test_a_sweep_needs_no_torchaudio(monkeypatch):

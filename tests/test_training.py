@@ -12,6 +12,7 @@ from filelock import FileLock
 
 import torchbss
 from torchbss.experiments import training_checkpoints as checkpoints
+from torchbss.experiments.behaviour import Movement, Turns
 from torchbss.experiments.corpus import Corpus
 from torchbss.experiments.layouts import Array, Room
 from torchbss.experiments.training import Trainer, run, separation_loss
@@ -119,6 +120,19 @@ def test_an_interrupted_run_resumes_exactly(tmp_path, monkeypatch, changes):
     resumed = trained(settings)
     assert resumed.losses == unbroken.losses
     torch.testing.assert_close(checkpoints.load(resumed.path).state_dict(), unbroken.part.state_dict(), rtol=0, atol=0)
+
+
+def test_workers_give_the_same_steps_on_turns_and_walks_and_a_checkpoint_knows_its_scenes(tmp_path):
+    scenes = {"turns": Turns(0.5), "movement": Movement(5), "early": 0.05, "steps": 2}
+    alone, with_workers = (trained(small(tmp_path / str(n), workers=n, **scenes)).losses for n in (0, 1))
+    assert alone == with_workers
+    saved = torch.load(path := trained(small(tmp_path, steps=1)).path)
+    del saved["settings"]["early"]  # as the first release wrote it
+    torch.save(saved, path)
+    assert len(trained(small(tmp_path, steps=2)).losses) == 2
+    torch.save(saved, path)
+    with pytest.raises(ValueError, match="another early"):
+        Trainer(small(tmp_path, early=0.05))
 
 
 def test_a_failed_write_keeps_the_last_checkpoint(tmp_path, monkeypatch):

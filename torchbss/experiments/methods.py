@@ -48,9 +48,10 @@ class Method:
 
     @property
     def files(self) -> list[Path]:
-        """The checkpoint, and any file that an option names."""
-        texts = [self.checkpoint or "", *(text for _, text in _texts(self.options))]
-        return [Path(path) for path in map(os.path.expanduser, texts) if os.path.isfile(path)]
+        """The checkpoint, which may be a folder, and any file that an option names."""
+        named = [Path(os.path.expanduser(text)) for _, text in _texts(self.options)]
+        saved = [path := Path(self.checkpoint).expanduser(), *sorted(path.rglob("*"))] if self.checkpoint else []
+        return [path for path in (*saved, *named) if os.path.isfile(path)]
 
     def load(self, device: torch.device, sample_rate: int, n_sources: int, told: dict[str, Any]) -> Separate:
         """The method, ready to run, or a ValueError if it would refuse a scene like this one."""

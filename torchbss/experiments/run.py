@@ -116,11 +116,15 @@ class Evaluator:
         return [{"ici": curve[-1], "ici_curve": curve} for curve in curves]
 
 
+def _runs_in_workers(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Iterator[list[Record]]:
     """Records, a batch at a time. For a GPU the workers only prepare inputs; on a CPU each takes whole batches on one
     thread, which scales far better than threads inside small operations.
     """
-    on_cpu, threads, evaluate = device.type == "cpu", torch.get_num_threads(), Evaluator(sweep, device)
+    on_cpu, threads, evaluate = _runs_in_workers(device), torch.get_num_threads(), Evaluator(sweep, device)
     batch_size = sweep.batch_size or (25 if sweep.trials else 2 if on_cpu else 32)
     batches = [indices[start : start + batch_size].tolist() for start in range(0, len(indices), batch_size)]
     if on_cpu:  # a first batch here loads the libraries and compiles the kernels once, for the workers to inherit
