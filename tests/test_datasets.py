@@ -128,6 +128,7 @@ def test_files_are_scored_in_any_order_past_a_spare_output_and_a_missing_one(sou
         for k, signal in enumerate([*spare, *signals[: 1 if name == "b" else 2]], 1):
             write(pattern.format(name=name, k=k), signal)
     write("out/b_background.wav", outputs["b"][1])
+    write("out/a_image0.wav", outputs["a"])
     assert main(["score", "out", "set", "--csv", "scores.csv"]) == 1
     assert "b: there are 1 outputs with sound for 2 sources" in capsys.readouterr().err
     scores = pd.read_csv("scores.csv", index_col="name")

@@ -30,7 +30,8 @@ def find_outputs(folder: Path, names: list[str]) -> dict[str, list[Path]]:
         # The longest name first, since take_1 starts as take does.
         owners = [stem[: gap.start()] for gap in reversed(list(re.finditer("_", stem)))]
         owners = [*re.findall(r"^s\d+/(.*)", stem), *owners]
-        if (owner := next((name for name in owners if name in outputs), None)) and stem != f"{owner}_background":
+        owner = next((name for name in owners if name in outputs), None)
+        if owner and not re.fullmatch(r"_(background|image\d+)", stem.removeprefix(owner)):
             outputs[owner].append(path)
     if not any(outputs.values()):
         raise ValueError(f"{folder} holds no outputs, such as {names[0]}_source0.wav or s1/{names[0]}.wav")
