@@ -125,15 +125,17 @@ def _refined(symptoms: Symptoms, rough: Correction, steady: list[int], inside: T
     square, cross = abs2(own) * P[:, 0, 0].real, own * (rest.conj() * P[:, 1:, 0]).sum(-1)
     turns = 2j * math.pi * symptoms.hertz / symptoms.sample_rate
 
-    def cost(gain: float, advance: float) -> float:
+    def costs(gain: float, advance: float) -> Tensor:
         g = 10 ** (gain / 20)
         distance = fixed + g * g * square + 2 * g * (cross * (turns * advance).exp()).real
-        return len(rows) * float(distance.clamp_min(TINY).log().mean()) - 2 * math.log(g)
+        return len(rows) * distance.clamp_min(TINY).log().mean(0) - 2 * math.log(g)
 
+    # Where the others predict the channel badly, a change of the noise would pass for one of gain.
+    telling = (P[:, 0, 0] * C[:, 0, 0]).real.topk(len(P) // 8).indices
     gain = advance = 0.0
-    for step in 0.5 ** torch.arange(8).double():
-        gain = min((gain + k * float(step) for k in (0, -1, 1)), key=lambda value: cost(value, advance))
-        advance = min((advance + k * float(step) * is_slip for k in (0, -1, 1)), key=lambda value: cost(gain, value))
+    for step in (0.5**k for k in range(8)):
+        advance = min((advance + k * step * is_slip for k in (0, -1, 1)), key=lambda own: float(costs(gain, own).sum()))
+        gain = min((gain + k * step / 3 for k in (0, -1, 1)), key=lambda own: float(costs(own, advance)[telling].sum()))
     gain, advance = gain + rough.gain, advance + rough.advance
     advance = round(advance) if abs(advance - round(advance)) < SAME_DELAY else advance
     found = replace(rough, gain=0.0 if abs(gain) < SAME_GAIN else gain, advance=advance)

@@ -18,6 +18,7 @@ from torchbss.parts.symptoms import LONG, SHORT, Symptoms, decibels, median, tic
 MOST_CHANGES, DOUBT_TICKS = 6, 8  # the second is on each side of a change
 FEWEST_TICKS = 500  # a channel with less is left out
 IMPULSE_FRAMES = 2.6  # the effective duration of a bang, which no syllable is as short as
+MOST_CLIPPED = 0.15  # of the frames; if more are, a fit cannot do without them
 TIMES_NAMED = 3
 SILENT, ONE_CHANNEL = "is silent", "has only one usable channel, so its talkers cannot be separated"
 
@@ -178,10 +179,10 @@ class Diagnosis:
             constant, gaps = (swing[channel] == 0) & ~now.at_limit[0, channel], torch.zeros_like(self._recorded)
             if (constant & now.flat[0, channel]).any():
                 steps = now.x[0, channel, : self.length].diff().abs()
-                audible = 12 * steps[steps > 0].min()
+                audible = 20 * steps[steps > 0].min()
                 expected = others * swing[channel][swing[channel] > 0].mean() > audible
                 # A source that only one channel holds fades away, and a dropout is sudden.
-                sudden = widened((swing[channel] > audible / 3) & (relative[channel] > 0.1 * others), 2)
+                sudden = widened((swing[channel] > audible / 5) & (relative[channel] > 0.1 * others), 2)
                 gaps = _grown(expected, constant) & _grown(sudden, constant)
             activity, shortfall = now.activity[0, channel], now.shortfall[0, channel]
             fallen = (shortfall > limits.FALLEN) & ~widened(constant, SHORT).view(-1, SHORT).any(-1)
@@ -199,12 +200,14 @@ class Diagnosis:
         self._update(x=(now.x - offsets) * weights)
 
     def _find_clipping(self) -> None:
-        """Only reported. What it does to a fit shows as outliers."""
+        self._clipped = torch.zeros_like(self._recorded)
         for channel, row in enumerate(self.x.detach().cpu()):
             held = ((row == row.max()) | (row == row.min()))[1:] & (row.diff() == 0)
             ticks = pad(held, (0, len(self._recorded) * self.tick - len(held))).view(-1, self.tick).any(-1)
             if (ticks & self.present[channel]).sum() > 3 and channel not in self.idle:
-                self._report(channel, "is clipped", ~widened(~widened(ticks, LONG), LONG))
+                ticks = ~widened(~widened(ticks, LONG), LONG)
+                self._report(channel, "is clipped", ticks)
+                self._clipped |= ticks
 
     def _find_impostors(self, as_recorded: Symptoms) -> None:
         """Channels whose level follows no microphone's, unless they sound like one that is merely farther away."""
@@ -214,7 +217,7 @@ class Diagnosis:
         partner = int(now.spreads[0, now.anchor].argmin())
         speech = (now.hertz > 200) & (now.hertz < 2000)
         coherence = now.coherence[0][:, speech]
-        if not now.has_phase[0, partner]:
+        if not (now.has_phase & now.has_echoes)[0, partner]:
             return
         agreement, chance = coherence.abs().mean(-1), now.paired[0].sum(-1).clamp_min(1).rsqrt()
         levels = as_recorded.levels[0][:, now.sounding[0, now.anchor]]
@@ -303,7 +306,9 @@ class Diagnosis:
         strangeness = replace(now, x=now.x[:, rows], present=now.present[:, rows]).strangeness[0]
         excess = loudness.amax(0).maximum(strangeness)
         seeds = (loudness.amax(0) > limits.TOO_LOUD) | (strangeness > limits.TOO_STRANGE)
-        for start, stop in stretches(_grown(seeds, excess > 5)):
+        clipped = self._clipped.view(-1, SHORT).any(-1)
+        clipped &= clipped.float().mean() < MOST_CLIPPED
+        for start, stop in stretches(_grown(seeds | (clipped & (excess > 8)), clipped | (excess > 5))):
             ticks = torch.zeros_like(self._recorded)
             ticks[start * SHORT : stop * SHORT] = True
             peaks, channels = decibels((10 ** (loudness[:, start:stop] / 10)).mean(-1)).topk(2)

@@ -16,7 +16,7 @@ from torchbss.kernels.rules import abs2
 TICK_SECONDS, SHORT, LONG = 0.002, 16, 64
 TINY = 1e-20  # of power, in a signal that peaks near one
 LOUD_SHARE, LOUD_FRAMES = 0.08, 24  # a recording's loud level is held for this share of it, and at least so long
-TOO_LOUD, TOO_STRANGE = 14.0, 14.0  # dB over that level
+TOO_LOUD, TOO_STRANGE = 14.0, 15.0  # dB over that level
 FALLEN = 30.0  # dB
 BANDS, SEGMENTS, FEWEST_FRAMES = 16, 8, 6
 SAME_ROOM, LEAST_GAIN = 0.2, 0.7  # a correlation; dB
@@ -160,7 +160,7 @@ class Symptoms:
 
     @cached_property
     def strangeness(self) -> Tensor:
-        """``(B, short frame)``: the loudness of the whitened channels, ``sum_f x^H C_f^-1 x``.
+        """``(B, short frame)``: the loudness of the whitened channels, ``(sum_f sqrt(x^H C_f^-1 x))^2``.
 
         It shows what no sound in the room could cause, such as wind or distortion, even at the level of speech.
         ``C`` is a step of Tyler's estimator, so that such frames do not hide in it.
@@ -172,7 +172,7 @@ class Symptoms:
             power = C.diagonal(0, -2, -1).real.mean(-1)[..., None, None]
             floor = 1e-4 * power + 1e-4 * power.mean(1, keepdim=True) + TINY
             white = torch.view_as_real(torch.linalg.inv_ex(C + floor * identity).inverse @ X) * torch.view_as_real(X)
-            distance = white.sum(1).sum(1).sum(-1).clamp_min(0)
+            distance = (white[..., 0] + white[..., 1]).sum(2).clamp_min(0).sqrt().sum(1).square()
             excess = over_loud_level(distance, mask)
             weights = mask * 10 ** (-0.2 * (excess - 3).clamp_min(0))
         lasting = avg_pool1d(excess[:, None].clamp_min(-10), 5, 1, 2)[:, 0]
@@ -291,10 +291,15 @@ class Symptoms:
         return counts.minimum(self.paired.sum(-1, keepdim=True) - counts)
 
     @cached_property
+    def has_echoes(self) -> Tensor:
+        """``(B, M)``: it shows a room, as a mix of gains and delays does not."""
+        return self._likeness[..., 0].amax(-1) > SAME_ROOM
+
+    @cached_property
     def slips(self) -> tuple[Tensor, Tensor]:
         """``(B, M, window)`` each: the evidence, above 1 if it counts, that a window is delayed; and the seconds."""
         peak, place = self._likeness.max(-1)
-        evidence = (peak / SAME_ROOM).minimum((peak - self._likeness[..., 0]) / (SAME_ROOM / 2))
+        evidence = (peak / (0.8 * SAME_ROOM)).minimum((peak - self._likeness[..., 0]) / (SAME_ROOM / 2))
         return evidence, self.lags[place]
 
     @cached_property
@@ -323,7 +328,7 @@ class Symptoms:
         mask = self.sounding[:, :, None] & self.sounding[:, None]
         spreads = median((ratios - median(ratios, mask)).abs(), mask)[..., 0]
         is_known = (mask.sum(-1) >= 2 * FEWEST_FRAMES) & ~torch.eye(mask.shape[1], dtype=torch.bool, device=mask.device)
-        return torch.where(is_known, spreads, torch.inf)
+        return torch.where(is_known, spreads.maximum(spreads.mT), torch.inf)
 
     @cached_property
     def apart(self) -> Tensor:
@@ -341,10 +346,9 @@ class Symptoms:
             self.shortfall > FALLEN,
             self.strangeness > TOO_STRANGE,
             self.lateness(explained) != 0,
-            self.slips[0] > 1,
-            self.steps[0] > 1,
-            self.apart,
             self.spreads < 0.01,
             self.power.sum(-1) <= 1e-5 * self.power.sum(-1).amax(-1, keepdim=True),
         ]
+        if self.spectra.shape[2] >= 2 * FEWEST_FRAMES:
+            signs += [self.slips[0] > 1, self.steps[0] > 1, self.apart]
         return torch.cat([sign.flatten(1) for sign in signs], 1).any(1)

@@ -42,8 +42,9 @@ def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
     explained = None
     if context.array is not None:
         explained = geometry.spacings(context.array.positions.to(x.device).float()) / geometry.SPEED_OF_SOUND
-    symptoms = Symptoms.of(x, context.lengths, context.sample_rate, context.reference)
-    suspects = symptoms.any(None if explained is None else explained[context.reference])
+    with torch.inference_mode():  # many small operators, whose bookkeeping would be much of the time
+        symptoms = Symptoms.of(x, context.lengths, context.sample_rate, context.reference)
+        suspects = symptoms.any(None if explained is None else explained[context.reference])
     if (alarm := _alarm.get()) is not None:
         alarm |= suspects.any()
     if alarm is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):

@@ -21,7 +21,7 @@ from torchbss.pipeline.state import Filter
 
 MOST_RUNS = 3
 FADE_TICKS, SETTLING_TICKS = 2, 100  # on each side; the second is how far from a muted stretch outputs are whole
-ENOUGH_TICKS, WORTH_TICKS = 1500, 15  # to fit on; to be worth a run
+ENOUGH_TICKS, WORTH_TICKS = 1500, 60  # to fit on; to be worth a run
 SHARE_SECONDS, SHARE_FRAMES, PATH_SECONDS = 0.064, 8, 0.256
 
 
@@ -38,14 +38,15 @@ def _smooth(values: Tensor, by: int) -> Tensor:
 
 
 def _runs(present: Tensor) -> list[Run]:
-    """Those that raise the merit most: more channels, ample audio, and no muted stretch nearby."""
+    """Those that raise the merit most: more channels, ample audio, and few muted stretches."""
     patterns, counts = present.T.unique(dim=0, return_counts=True)
     common = present.all(-1)[None], (present.float().mean(-1) > 0.5)[None]
     candidates = []
     for channels in torch.cat([patterns[counts.argsort(descending=True)[:16]], *common]):
         support = present[channels].all(0)
         amount = min(float(support.sum()) / min(ENOUGH_TICKS, len(support) / 2), 1)
-        merit = 10 * amount + channels.sum().sqrt() - 1.0 * widened(~support, SETTLING_TICKS)
+        merit = 10 * amount + channels.sum().sqrt() - (widened(~support, SETTLING_TICKS) & support).float().mean()
+        merit = merit - widened(~support, 4 * FADE_TICKS).float()
         candidates.append(
             Run(channels, support, merit * support * (channels.sum() > 1) + 1e-3 * support * channels.any())
         )
