@@ -109,6 +109,11 @@ def test_a_shout_stays_with_its_talker():
     assert found.background[loud].std() < 0.2 * found.sources.sum(0)[loud].std()
 
 
+def one_talker_then_another():
+    """At one distance in a dry room, so that the second sounds much like the first with a delay."""
+    return np.hstack([room((azimuth,), ((-0.02, 0, 0), (0.02, 0, 0)), 0.15, SECONDS).mixture for azimuth in (50, 125)])
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -119,6 +124,7 @@ def test_a_shout_stays_with_its_talker():
         lambda: room(mics=((-0.5, 0, 0), (0.5, 0, 0)), azimuths=(20, 150)).mixture,
         lambda: np.array([[1, 0.2], [0.3, 1]]) @ demo_speech(2, 6),
         lambda: NOISE,
+        one_talker_then_another,
     ],
 )
 def test_a_sound_recording_gives_no_note_and_the_same_bits(make):

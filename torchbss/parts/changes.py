@@ -17,6 +17,7 @@ from torchbss.kernels.rules import abs2
 from torchbss.parts.symptoms import FEWEST_FRAMES, LONG, TINY, Symptoms, echoes, median
 
 SAME_GAIN, SAME_DELAY = 0.3, 0.1  # dB; samples
+SAME_TALKERS = 0.55
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,9 @@ def find_change(symptoms: Symptoms) -> Correction | None:
     if not is_slip and not _is_flat(symptoms, channel, inside & paired, paired & ~inside):
         return None
 
+    if not _is_same_talkers(symptoms, channel, inside & paired, paired & ~inside, advance / symptoms.sample_rate):
+        return None
+
     frame = symptoms.frames(LONG).shape[-1]
     gain = float(median(ratios, paired & ~inside) - median(ratios, paired & inside))
     stop = symptoms.x.shape[-1] if from_start or to_end else last * frame
@@ -108,6 +112,18 @@ def _is_flat(symptoms: Symptoms, channel: int, inside: Tensor, outside: Tensor) 
     ratios = (symptoms.bands[0, channel] - symptoms.bands[0, symptoms.anchor]).T
     steps = median(ratios, inside) - median(ratios, outside)
     return bool((steps - steps.median()).abs().median() < 0.3 * steps.median().abs())
+
+
+def _is_same_talkers(symptoms: Symptoms, channel: int, inside: Tensor, outside: Tensor, delay: float) -> bool:
+    """Two talkers at one distance share their first echoes, but far fewer than two halves of one side do."""
+    phases = symptoms.phases[0, channel]
+    sides = phases[inside] * (2j * math.pi * delay * symptoms.hertz).exp(), phases[outside]
+
+    def likeness(first: Tensor, second: Tensor) -> float:
+        return float(torch.cosine_similarity(echoes(first.sum(0)), echoes(second.sum(0)), 0))
+
+    halves = [max(likeness(side[::2], side[1::2]), 0) for side in sides]
+    return likeness(*sides) > SAME_TALKERS * math.sqrt(math.prod(2 * half / (1 + half) for half in halves))
 
 
 def _refined(symptoms: Symptoms, rough: Correction, steady: list[int], inside: Tensor, is_slip: bool) -> Correction:

@@ -22,7 +22,8 @@ from torchbss.pipeline.state import Filter
 MOST_RUNS = 3
 FADE_TICKS, SETTLING_TICKS = 2, 100  # on each side; the second is how far from a muted stretch outputs are whole
 ENOUGH_TICKS, WORTH_TICKS = 1500, 60  # to fit on; to be worth a run
-SHARE_SECONDS, SHARE_FRAMES, PATH_SECONDS = 0.064, 8, 0.256
+SHARE_SECONDS, SHARE_FRAMES = 0.064, 8
+PATH_SECONDS, PATH_FRAMES = 0.512, 10  # the longest frame for a path between microphones, and how many it needs
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,9 @@ class Repair:
 
     def _as_heard(self, parts: Tensor, weights: Tensor) -> Filter:
         """A filter for each of ``parts`` under which they sum to the reference channel, where ``weights`` is one."""
-        n_fft = stft.frame_size(PATH_SECONDS, self.diagnosis.sample_rate)
-        weights = weights * self._presence[reference := self.diagnosis.reference]
+        reference, rate = self.diagnosis.reference, self.diagnosis.sample_rate
+        weights = weights * self._presence[reference]
+        n_fft = stft.frame_size(min(max(float(weights.sum()) / rate / PATH_FRAMES, SHARE_SECONDS), PATH_SECONDS), rate)
         target = self._corrected(self.x)[reference, None] * weights * self._samples(self.diagnosis.gate)
         paths = transfer_functions(stft.stft(target, n_fft)[None], stft.stft(parts * weights, n_fft)[None])
         return lambda rows: stft.istft(stft.stft(rows, n_fft) * paths[0, :, 0].T[..., None], rows.shape[-1])
