@@ -22,6 +22,8 @@ def learned_prior():
 # These pick frame or filter sizes from each item's length, so they read `lengths` once before they begin.
 SIZED_BY_LENGTHS = {
     "auto": layer("auto", n_sources=2),
+    "auto_directions": layer("auto", **ARRAY),
+    "wpd": layer("wpd", n_sources=2, window=20),
     "dereverberate": layer("auxiva", dereverberate=True),
     "time_domain_ng": layer("time_domain_ng", **SHORT),
     "st_fastica": layer("st_fastica", **SHORT),
@@ -43,6 +45,8 @@ WAVEFORM = {
 SPECTRAL = {
     "learned_prior": lambda: torchbss.MAPICA(learned_prior(), 2, n_sources=2),
     "network": lambda: torchbss.AuxIVA(2, model=torchbss.BandNetwork(n_bands=4, width=3)),
+    "cacgmm": lambda: torchbss.CACGMM(2, 4, noise=True),
+    "full_rank": lambda: torchbss.FullRank(1, prior=learned_prior()),
     "wpe": lambda: torchbss.WPE(taps=2),
     "tiss": lambda: torchbss.TISS(n_iter=2, taps=2),
 }

@@ -49,7 +49,9 @@ SHORT_FILTERS = {
     "st_fastica": {"taps": 9, "whitening_order": 4},
 }
 every_spectral = pytest.mark.parametrize("name", SPECTRAL)
-every_layer = pytest.mark.parametrize("name", [*SPECTRAL, *(f"Separator-{name}" for name in METHODS), "dereverberate"])
+# These are the stages of "auto" or "mvdr", around modules that have tests of their own.
+RECIPES = [name for name in METHODS if name not in ("blind", "cacgmm", "full_rank", "mvdr_rtf", "gev", "mwf", "wpd")]
+every_layer = pytest.mark.parametrize("name", [*SPECTRAL, *(f"Separator-{name}" for name in RECIPES), "dereverberate"])
 
 
 def separator(name, n_iter=3):

@@ -5,9 +5,10 @@ import sys
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 import torchbss
-from torchbss.kernels import cpu, reference, rules
+from torchbss.kernels import cpu, reference, rules, spatial
 from torchbss.kernels.cpu import threads
 
 BATCH, BINS, FRAMES = 2, 139, 391
@@ -23,9 +24,10 @@ def data(request):
 
 
 def agree(name, *inputs):
-    found, wanted = getattr(cpu, name)(*inputs), getattr(reference, name)(*inputs)
-    assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-    assert (found - wanted).norm() <= 300 * torch.finfo(wanted.dtype).eps * wanted.norm()
+    results = getattr(cpu, name)(*inputs), (vars(reference) | vars(spatial))[name](*inputs)
+    for found, wanted in zip(*map(tree_leaves, results), strict=True):
+        assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        assert (found - wanted).norm() <= 300 * torch.finfo(wanted.dtype).eps * wanted.norm()
 
 
 def counts(X):
@@ -145,3 +147,15 @@ def test_kernels_compile_once_and_say_so(tmp_path, monkeypatch):
     script = "import torch; from torchbss.kernels import ops; ops.demix(*[torch.ones(1, 2, 2, 2) + 0j] * 2)"
     said = [subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stderr for _ in range(2)]
     assert [text.count(b"compiling") for text in said] == [1, 0]
+
+
+@pytest.mark.parametrize("shared_activity", [False, True])
+def test_spatial_mixtures(data, shared_activity):
+    X, W, weights = data
+    X[0, :, :, 5] = 0
+    weights = torch.cat([weights, weights[:, :1].flip(-1)], 1) ** 4
+    R, X, variances = reference.covariance(X, weights) / FRAMES, X.mT, weights.mT + 0.1
+    agree("cluster", X, R, weights.sum(-1).mT, variances[..., :1] if shared_activity else variances, 2)
+    agree("gaussian_statistics", X, R, variances)
+    agree("gaussian_filter", X, R, variances, W)
+    agree("covariance_step", R, R.flip(1), R.flip(2))

@@ -38,8 +38,9 @@ def separate(
     Args:
         x: 2 to 16 channels. Double precision stays double; anything else becomes single.
         sample_rate: In hertz.
-        n_sources: By default one for each azimuth, or else for each channel.
-        method: ``"auto"``, ``"blind"``, ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
+        n_sources: 1 to 16. By default one for each azimuth, or else for each channel.
+        method: ``"auto"`` or ``"blind"``; ``"cacgmm"``, ``"full_rank"``, or a kind of :class:`~torchbss.Beamformer`;
+            ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
             ``"fastmnmf2"``, ``"time_domain_ng"``, ``"st_fastica"``, ``"parra"``; or a separator's module, such as
             ``AuxIVA(model=network)``, or a :class:`~torchbss.Recipe`, which then holds its own options.
         mic_positions: ``(channel, 2 or 3)``, in metres.

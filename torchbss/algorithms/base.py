@@ -17,11 +17,12 @@ class Solution:
     """What ``solve`` returns. The leading axes are the input's."""
 
     sources: Tensor  # (..., source, freq, frame)
-    filters: Tensor  # (..., freq, source, channel): y = filters @ x. FastMNMF2 gives its square diagonaliser.
+    filters: Tensor | None = None  # (..., freq, source, channel): y = filters @ x, or FastMNMF2's diagonaliser
     history: Tensor | None = None  # (..., n_iter + 1, freq, source, channel), before alignment and projection back
     costs: Tensor | None = None  # (..., n_iter + 1): the negative log posterior a frame, up to a constant
     posterior: Tensor | None = None  # (..., source, sector): where each source is, if there is a prior
     configurations: Tensor | None = None  # (..., sector, ..., sector): the joint posterior, one axis a source
+    masks: Tensor | None = None  # (..., class, freq, frame), of a clustering
     apply: Callable[[Tensor], Tensor] | None = None  # the same filters and masks on (item, channel, freq, frame)
 
     def map(self, function: Any) -> "Solution":

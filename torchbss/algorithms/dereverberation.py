@@ -15,16 +15,9 @@ from torchbss.kernels import ops
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
 from torchbss.parts.scaling import projection_back
-from torchbss.parts.whitening import WhiteMixture, frame_mask, whiten
+from torchbss.parts.whitening import WhiteMixture, channel_power, frame_mask, whiten
 
 FILTER_PRICE = 1e-5
-
-
-def _channel_power(X: Tensor) -> Tensor:
-    """The mean of ``|x|^2`` over channels, ``(B, 1, F, T)``."""
-    batch, channels, bins, _ = X.shape
-    mean = torch.eye(channels, dtype=X.dtype, device=X.device) / channels
-    return ops.quadratic(mean.expand(batch, bins, 1, -1, -1), X, False)
 
 
 class WPE(nn.Module):
@@ -75,7 +68,7 @@ class WPE(nn.Module):
         """For ``(item, channel, freq, frame)``: the output, and a function that filters other spectra the same way."""
         frames, mask = frame_mask(X, lengths)
         X = X if lengths is None else torch.where(mask.bool(), X, 0)
-        power = _channel_power(X)
+        power = channel_power(X)
         level = mean_over_frames(power, mask) + TINY
         # Digital silence says nothing about the room, yet it would get the largest weights.
         heard = (power > 0) / level
@@ -86,7 +79,7 @@ class WPE(nn.Module):
             weights, state = self.model(relative.mean(2, True) if self.model.across_bins else relative, state, mask)
             Y = ops.prediction_error(X, weights * heard, self.taps, self.delay, self.loading)
             if iteration + 1 < self.n_iter:
-                power = _channel_power(Y)
+                power = channel_power(Y)
 
         def apply(other: Tensor) -> Tensor:
             G = ops.regress_on_past(None, X, weights * heard, self.taps, self.delay, self.loading)

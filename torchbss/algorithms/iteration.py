@@ -52,7 +52,8 @@ class Iteration:
     def guided_start(self, guide: Tensor, state: State) -> tuple[Tensor, State]:
         """A demixing matrix near rough sources ``(B, n_rows, F, T)``, fitted to the weights of those sources."""
         mixture = self.mixture
-        guide = torch.where(mixture.mask.bool(), guide.to(mixture.signal.dtype), 0)
+        # A row past the mixture's rank starts on a dead channel, which it would otherwise leave to a talker's row.
+        guide = torch.where(mixture.mask.bool() & mixture.within_rank(self.n_rows), guide.to(mixture.signal.dtype), 0)
         level = mean_over_frames(abs2(guide), mixture.mask)
         guide = guide * (level + FLOOR**2 * level.mean((1, 2), keepdim=True) + FLOOR**4).rsqrt()
         W = completed(ops.correlate(guide, mixture.signal) / mixture.frames[:, None, None, None], mixture, least=1)

@@ -156,12 +156,7 @@ class DemixingLoop(SpectralSeparator):
         if not self.update.takes_prior:
             raise ValueError(f"the update {type(self.update).__name__} takes no prior: use 'ip' or 'iss'")
         numbers = prior() if isinstance(prior, nn.Module) else prior
-        fields = {}
-        for name, axes in {"means": 4, "covariances": 5, "log_weights": 2, "table": n_rows}.items():
-            if (value := getattr(numbers, name)) is not None:
-                shared = value.ndim <= axes
-                fields[name] = per_item(value, mixture.signal, torch.Size([1]) if shared else batch_shape, axes, name)
-        return Posterior(numbers.replace(**fields), mixture, n_rows)
+        return Posterior(numbers.flattened(mixture.signal, batch_shape, n_rows), mixture, n_rows)
 
     def _first_state(self, iteration: Iteration) -> State:
         return self.model.start(iteration.mixture, iteration.n_rows)

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.functional import avg_pool1d
 
 from torchbss.algorithms import fir
-from torchbss.core.channels import DEAD, as_waveform, check_finite, live_reference
+from torchbss.core.channels import as_waveform, check_finite, live_channel
 from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
 from torchbss.parts.constraint import ScaledGradient
@@ -60,9 +60,7 @@ class TimeDomainSeparator(nn.Module):
             guess = None
             if self.start is not None:
                 guess = _unit_power(fir.apply_response(self.start.to(x.device, x.dtype.to_complex()), centred))
-            channel = live_reference(centred.square().mean(-1) > DEAD, reference)
-            microphone = x.take_along_dim(channel[..., None, None], -2).squeeze(-2)
-            y = _as_heard_by(microphone, _unit_power(self.demix(centred, guess)))
+            y = _as_heard_by(live_channel(x, reference).squeeze(-2), _unit_power(self.demix(centred, guess)))
             if n_sources < y.shape[-2]:
                 y = y.take_along_dim(y.square().sum(-1, keepdim=True).topk(n_sources, -2).indices, -2)
             return y * peak

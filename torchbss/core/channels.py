@@ -41,6 +41,13 @@ def check_finite(x: Tensor) -> None:
         raise ValueError(f"the input has a NaN or infinite value, first in channel {channel} at sample {sample}")
 
 
+def live_channel(x: Tensor, reference: int) -> Tensor:
+    """That channel of ``(..., channel, sample)``, as ``(..., 1, sample)``. A constant channel is dead."""
+    power = x.detach().double().var(-1, correction=0)
+    channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), reference)
+    return x.take_along_dim(channel[..., None, None], -2)
+
+
 def live_reference(live: Tensor, reference: int) -> Tensor:
     """The channel ``reference`` or, if that is dead, the next live one: ``(...)`` from booleans ``(..., channel)``."""
     return (live.roll(-reference, -1).byte().argmax(-1) + reference) % live.shape[-1]

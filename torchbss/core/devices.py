@@ -30,3 +30,8 @@ def records_graph(*values: Any) -> bool:
 def gradients(enabled: bool) -> AbstractContextManager:
     """``torch.set_grad_enabled``, except under ``torch.export``, which cannot load such a switch again."""
     return nullcontext() if torch.compiler.is_exporting() else torch.set_grad_enabled(enabled)
+
+
+def is_surely_zero(values: Tensor) -> bool:
+    """Whether work that ``values`` switch on can be skipped. They are read only where that is free: on a CPU."""
+    return type(values) is Tensor and values.is_cpu and not torch.compiler.is_compiling() and not values.any()

@@ -1,12 +1,14 @@
 """The registry of primitives: each one's specification and, where it has its own, its backward pass."""
 
+import sys
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchbss.kernels import matching, prediction, reference, tracking
+from torchbss.kernels import matching, prediction, reference, spatial, tracking
+from torchbss.kernels.backends import Primitive
 from torchbss.kernels.operators import Gradients, operator, replay
 from torchbss.kernels.rules import RULES, abs2
 
@@ -92,6 +94,10 @@ def _steer_from_past_backward(grad: Tensor, needed: tuple[bool, ...], W: Tensor,
     return *_demix_backward(grad, needed, W, Y), grad_X, grad_weights
 
 
+def _replayed_on_kernels(composition: Primitive) -> Primitive:
+    return partial(replay, partial(composition, sys.modules[__name__]))
+
+
 demix = operator(reference.demix, _demix_backward)
 correlate = operator(reference.correlate, _correlate_backward)
 power = operator(reference.power, _power_backward)
@@ -114,3 +120,7 @@ steer_from_past_backward = operator(
     prediction.steer_from_past_backward, fake=lambda *inputs: tuple(map(torch.empty_like, inputs[:3]))
 )
 track = operator(tracking.track)
+cluster = operator(spatial.cluster, _replayed_on_kernels(spatial.cluster_on))
+gaussian_statistics = operator(spatial.gaussian_statistics, _replayed_on_kernels(spatial.gaussian_statistics_on))
+gaussian_filter = operator(spatial.gaussian_filter, _replayed_on_kernels(spatial.gaussian_filter_on))
+covariance_step = operator(spatial.covariance_step, _replayed_on_kernels(spatial.covariance_step_on))

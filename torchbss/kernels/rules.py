@@ -15,7 +15,8 @@ EIGENVALUE_GAP = 1e-5  # keeps IP2's eigenvectors defined when its two sources l
 
 
 def abs2(z: Tensor) -> Tensor:
-    return z.real.square() + z.imag.square()
+    real, imaginary = z.real, z.imag
+    return torch.addcmul(real * real, imaginary, imaginary)
 
 
 def _identity(W: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from torchbss.kernels import ops
 from torchbss.kernels.ops import assign
-from torchbss.kernels.rules import TINY
+from torchbss.kernels.rules import TINY, abs2
 from torchbss.parts.assignment import as_matrix
 from torchbss.parts.directions import DirectionFinder, pair_phases
 from torchbss.parts.models import mean_over_frames
@@ -24,6 +25,8 @@ MOST_PAIRED = 2048  # rows in the table of all pairs
 PHASE_WEIGHT = 0.25
 SILENT = 1e-4  # of the mean frame's power; such frames would make all outputs look alike
 DC_BINS = 2
+GUIDE_WEIGHT, NOISE_STAYS = 0.01, 0.02  # of a guide's evidence, beside the other bins' activity
+FEW_FRAMES = 70  # under which activity says little, and a guide is trusted more
 
 
 def _contrast(values: Tensor) -> Tensor:
@@ -132,10 +135,10 @@ def match_bands_upward(features: Tensor, order: Tensor, low: int) -> Tensor:
     return order.gather(-1, torch.cat(turns, 1)[:, :, None].expand(-1, -1, BAND, -1).flatten(1, 2)[:, :bins])
 
 
-def align(features: Tensor, evidence: Tensor | None = None, order: Tensor | None = None) -> Tensor:
+def align(features: Tensor, evidence: Tensor | None = None, order: Tensor | None = None, low: int = LOW_BINS) -> Tensor:
     """The order that best fits the :func:`activity_features` and other ``evidence``, starting from ``order``."""
     bins, n = features.shape[1:3]
-    low = BAND * max(min(LOW_BINS, MOST_PAIRED // n, bins // 4) // BAND, 1)
+    low = BAND * max(min(low, MOST_PAIRED // n, bins // 4) // BAND, 1)
     order = merge_blocks(features) if order is None else order
     below = match_all_pairs(features[:, :low], order[:, :low], 0 if evidence is None else evidence[:, :low] / 4)
     if low >= bins:
@@ -145,6 +148,28 @@ def align(features: Tensor, evidence: Tensor | None = None, order: Tensor | None
         order = match_bands_upward(features, order, low)
     order = match_neighbours(features, order, 0 if evidence is None else evidence)
     return torch.cat([below, order[:, low:]], 1)
+
+
+def align_with_guide(X: Tensor, Y: Tensor, guide: Tensor, mask: Tensor, n_talkers: int, low: int) -> Tensor:
+    """Aligns outputs ``Y`` of the mixture ``X`` with rough sources, whose rows past the talkers are noise.
+
+    The evidence is each output's squared coherence with each row of the guide, which is trusted less and less below
+    bin ``low``, unless frames are few. A noise row also draws the output that is loud and Gaussian.
+    """
+    power = abs2(Y)
+    energy = power.sum(-1).mT
+    coherence = abs2(ops.correlate(guide, Y) * (abs2(guide).sum(-1).mT[..., None] * energy[:, :, None] + TINY).rsqrt())
+    evidence = GUIDE_WEIGHT * coherence
+    evidence[:, :, n_talkers:, n_talkers:] += NOISE_STAYS
+    features = activity_features(power, ops.correlate(X, Y), mask)
+    below = merge_blocks(features[:, :low])
+    turn = assign(evidence[:, :low].take_along_dim(below[:, :, None], -1).sum(1))
+    start = torch.cat([below.take_along_dim(turn[:, None], -1), assign(coherence[:, low:])], 1)
+    trust = (torch.arange(X.shape[2], device=X.device) / low).clamp(max=1).square()[:, None, None]
+    evidence *= trust + (FEW_FRAMES / mask.sum(-1, keepdim=True)) ** 4
+    gaussianity = (power.sqrt().sum(-1).mT.square() / (energy * mask.sum(-1) * torch.pi / 4 + TINY)).clamp(max=1)
+    evidence[:, :, n_talkers:] += (gaussianity**8 * energy / (energy.sum(-1, keepdim=True) + TINY))[:, :, None]
+    return align(features, evidence, start, low)
 
 
 class CorrelationRepair(nn.Module):

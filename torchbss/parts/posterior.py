@@ -2,10 +2,10 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchbss.kernels import ops, reference
 from torchbss.kernels.rules import TINY, abs2
+from torchbss.kernels.spatial import log_determinant
 from torchbss.parts.priors import SectorGaussians
 from torchbss.parts.whitening import WhiteMixture
 
@@ -21,28 +21,19 @@ class Posterior:
     """
 
     def __init__(self, prior: SectorGaussians, mixture: WhiteMixture, n_sources: int) -> None:
-        _, channels, bins, _ = mixture.signal.shape
-        means, covariances = (part.to(mixture.signal.dtype) for part in (prior.means, prior.covariances))
-        if means.shape[1] != bins or means.shape[-1] != channels:
-            raise ValueError(
-                f"the prior is for {means.shape[1]} bins and {means.shape[-1]} microphone positions, "
-                f"but the input has {bins} bins and {channels} channels"
-            )
+        (means, covariances), channels = prior.for_input(mixture.signal), mixture.signal.shape[1]
         identity = torch.eye(channels, dtype=means.dtype, device=means.device)
         covariances = covariances + (prior.floor * abs2(means).mean(-1) + 1e-12)[..., None, None] * identity
         precisions = ops.inverse(((covariances + covariances.mH) / 2).flatten(1, 3)).view(covariances.shape)
         pulls = (means[..., None] * precisions).sum(-2)
-        constants = (_log_determinant(precisions) - (pulls * means.conj()).real.sum(-1)).sum(1)
+        constants = (log_determinant(precisions) - (pulls * means.conj()).real.sum(-1)).sum(1)
         tables = torch.cat([precisions, pulls[..., None, :]], -2).permute(0, 2, 3, 4, 5, 1)
         self.mixture, self.n_sources, self.n_sectors = mixture, n_sources, means.shape[3]
-        self.means = _for_each_source(means, 2, n_sources)
-        self.gaussians = _for_each_source(tables, 1, n_sources).contiguous()
-        log_weights = prior.log_weights.to(constants.dtype).log_softmax(-1)
-        if log_weights.shape[1] > n_sources:
-            raise ValueError(f"the prior has {log_weights.shape[1]} azimuths, for {n_sources} sources")
-        log_weights = pad(log_weights, (0, 0, 0, n_sources - log_weights.shape[1]))
+        self.means = for_each_source(means, 2, n_sources)
+        self.gaussians = for_each_source(tables, 1, n_sources).contiguous()
+        log_weights = prior.log_weights_of(n_sources).to(constants.dtype)
         self.members, self.log_odds = self._configurations(log_weights, prior.table)
-        self.log_prior = self.log_odds + self._sum_over_members(_for_each_source(constants, 1, n_sources))
+        self.log_prior = self.log_odds + self._sum_over_members(for_each_source(constants, 1, n_sources))
 
     def _configurations(self, log_weights: Tensor, table: Tensor | None) -> tuple[Tensor, Tensor]:
         """The ``members`` of :func:`~torchbss.kernels.reference.log_joint`, and ``log p(Theta)``."""
@@ -108,17 +99,8 @@ class Posterior:
         return evidence / (evidence.square().mean((1, 2, 3), keepdim=True).sqrt() + TINY)
 
 
-def _for_each_source(values: Tensor, axis: int, n_sources: int) -> Tensor:
+def for_each_source(values: Tensor, axis: int, n_sources: int) -> Tensor:
     """Sources past those that a prior describes get its average."""
     given = values.shape[axis]
     rest = values.mean(axis, keepdim=True)
     return torch.cat([values, *[rest] * (n_sources - given)], axis) if given < n_sources else values
-
-
-def _log_determinant(matrices: Tensor) -> Tensor:
-    """Of positive definite matrices, by elimination: for thousands of small ones this beats LAPACK."""
-    total = matrices[..., 0, 0].real.log()
-    while matrices.shape[-1] > 1:
-        matrices = matrices[..., 1:, 1:] - matrices[..., 1:, :1] * (matrices[..., :1, 1:] / matrices[..., :1, :1].real)
-        total = total + matrices[..., 0, 0].real.log()
-    return total

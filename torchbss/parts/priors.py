@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbss import geometry, stft
+from torchbss.core.batches import per_item
 from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
 
@@ -36,6 +37,26 @@ class SectorGaussians:
 
     def replace(self, **fields: Any) -> "SectorGaussians":
         return replace(self, **fields)
+
+    def flattened(self, like: Tensor, batch_shape: torch.Size, n_sources: int) -> "SectorGaussians":
+        fields = {}
+        for name, axes in {"means": 4, "covariances": 5, "log_weights": 2, "table": n_sources}.items():
+            if (value := getattr(self, name)) is not None:
+                fields[name] = per_item(value, like, torch.Size([1]) if value.ndim <= axes else batch_shape, axes, name)
+        return self.replace(**fields)
+
+    def for_input(self, X: Tensor) -> tuple[Tensor, Tensor]:
+        if (self.means.shape[-1], self.means.shape[1]) != X.shape[1:3]:
+            raise ValueError(
+                f"the prior is for {self.means.shape[1]} bins and {self.means.shape[-1]} microphone positions, "
+                f"but the input has {X.shape[2]} bins and {X.shape[1]} channels"
+            )
+        return self.means.to(X.dtype), self.covariances.to(X.dtype)
+
+    def log_weights_of(self, n_sources: int) -> Tensor:
+        if (given := self.log_weights.shape[1]) > n_sources:
+            raise ValueError(f"the prior has {given} azimuths, for {n_sources} sources")
+        return nn.functional.pad(self.log_weights.log_softmax(-1), (0, 0, 0, n_sources - given))
 
 
 class BeamformerPrior(nn.Module):

@@ -30,7 +30,7 @@ def _nudges(filters: Tensor) -> Tensor:
 
 def completed(rows: Tensor, mixture: WhiteMixture, nudge: float | Tensor = NUDGE, least: float = NUDGE) -> Tensor:
     """``(B, F, N, M)`` rows made independent, above rows for the background. Rows count as ``least`` long or more."""
-    own, rest = _axes(mixture, rows.shape[2]).tensor_split([rows.shape[2]], 2)
+    own, rest = mixture.usable_first().expand_as(mixture.identity()).tensor_split([rows.shape[2]], 2)
     return torch.cat([rows + nudge * (abs2(rows).sum(-1, keepdim=True) + least**2).sqrt() * own, rest], 2)
 
 

@@ -34,6 +34,11 @@ class WhiteMixture:
             return ops.inverse(self.whitener) if self.inverse is None else self.inverse
 
     @cached_property
+    def unit_dewhitener(self) -> Tensor:
+        """The same, to microphones whose largest level is one, whatever the input's."""
+        return self.dewhitener / self._level
+
+    @cached_property
     def _channel_shares(self) -> Tensor:
         """``(B, M, M)``: how much of each microphone's power each white channel holds, as a share of the total."""
         dewhitener = self.dewhitener.detach()
@@ -45,14 +50,50 @@ class WhiteMixture:
             self, **{name: getattr(self, name)[items] for name in PER_ITEM if getattr(self, name) is not None}
         )
 
+    @cached_property
+    def frame_major(self) -> Tensor:
+        """The signal as ``(B, M, T, F)``, which the spatial models' primitives take."""
+        with gradients(True):
+            return self.signal.mT.contiguous()
+
+    def at_microphones(self, R: Tensor) -> Tensor:
+        """Covariances ``(B, F, N, M, M)`` of the signal as those of the microphones, up to one gain an item."""
+        return self.unit_dewhitener[:, :, None] @ R @ self.unit_dewhitener.mH[:, :, None]
+
+    def whitened(self, R: Tensor) -> Tensor:
+        """The reverse of :meth:`at_microphones`."""
+        whitener = self.whitener[:, :, None] * self._level[..., None]
+        return whitener @ R @ whitener.mH
+
+    def power_of(self, R: Tensor) -> Tensor:
+        """The trace of :meth:`at_microphones`, ``(B, F, N, 1, 1)``."""
+        return (R * self._gram).real.sum((-2, -1), keepdim=True)
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        return (self.unit_dewhitener.mT @ self.unit_dewhitener.conj())[:, :, None]
+
+    @cached_property
+    def _level(self) -> Tensor:
+        return self.dewhitener.detach()[..., :1].abs().amax((1, 2, 3), keepdim=True)
+
     def identity(self) -> Tensor:
         batch, channels, bins, _ = self.signal.shape
         return torch.eye(channels, dtype=self.signal.dtype, device=self.signal.device).expand(batch, bins, -1, -1)
 
     def usable_first(self) -> Tensor:
         """``(B, 1, M, M)`` rows that put dead and doubled channels last, where spare microphones go."""
-        order = (self._channel_shares.diagonal(dim1=-2, dim2=-1) < USABLE).byte().argsort(stable=True)
-        return self.identity()[0, 0][order][:, None]
+        return self.identity()[0, 0][self._is_unusable.byte().argsort(stable=True)][:, None]
+
+    def within_rank(self, count: int) -> Tensor:
+        """``(B, count, 1, 1)``: whether there are usable channels enough for each of so many rows."""
+        return (~self._is_unusable).sum(-1)[:, None, None, None] > torch.arange(count, device=self.mask.device)[
+            :, None, None
+        ]
+
+    @property
+    def _is_unusable(self) -> Tensor:
+        return self._channel_shares.diagonal(dim1=-2, dim2=-1) < USABLE
 
     def usable(self, count: int) -> "WhiteMixture":
         """The first ``count`` usable white channels, which have fewer rows than there are microphones."""
@@ -69,6 +110,13 @@ class WhiteMixture:
         """``(B, F, 1, M)`` that makes the reference microphone or, if that is dead, the next live one."""
         channel = live_reference(self._channel_shares.sum(-1) > USABLE, reference)
         return self.dewhitener.take_along_dim(channel[:, None, None, None], 2)
+
+
+def channel_power(X: Tensor) -> Tensor:
+    """The mean of ``|x|^2`` over channels, ``(B, 1, F, T)``."""
+    batch, channels, bins, _ = X.shape
+    mean = torch.eye(channels, dtype=X.dtype, device=X.device) / channels
+    return ops.quadratic(mean.expand(batch, bins, 1, -1, -1), X, False)
 
 
 def frame_mask(X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -28,6 +28,7 @@ class Driver:
     context: Context
     device: torch.device
     notes: list[tuple[int, str]] = field(default_factory=list)
+    delays: Tensor | None = None  # of the talkers that the last run found
 
     def __call__(self, signals: Tensor) -> Tensor:
         """``(copy, item, source, sample)``."""
@@ -53,7 +54,11 @@ class Driver:
             self.notes += [(item, text) for text in surveyed]
 
         def separate(chunk: Tensor) -> Tensor:
-            return self._once(chunk[:, None], [item], context.replace(n_samples=chunk.shape[-1]))[:, 0]
+            nonlocal context
+            sources = self._once(chunk[:, None], [item], context.replace(n_samples=chunk.shape[-1]))[:, 0]
+            if context.n_sources == 1 and context.delays is None:  # a single output has no order to keep it by
+                context = context.replace(delays=self.delays)
+            return sources
 
         n_ordered = 0 if context.azimuths is None else len(context.azimuths)
         shape = context.n_channels, length, context.sample_rate
@@ -113,6 +118,7 @@ class Driver:
             x, *others = (_centred(copy / level, lengths) for copy in copies)
             found = self.recipe(Estimate(x, x), context.replace(lengths=lengths))
             outputs = torch.stack([found.sources, *map(found.filter, others)]) if others else found.sources[None]
+        self.delays = found.steering and found.steering.delays
         self.notes += [(items[item], text) for item, text in found.notes]
         return (outputs * level).to(signals.device)
 

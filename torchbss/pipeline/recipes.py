@@ -11,20 +11,21 @@ from torch import Tensor, nn
 from torchbss import geometry, stft
 from torchbss.algorithms.base import SpectralSeparator
 from torchbss.algorithms.baselines import Parra, SpatioTemporalFastICA
+from torchbss.algorithms.beamformer import KINDS, Beamformer
 from torchbss.algorithms.fastmnmf import FastMNMF2
 from torchbss.algorithms.presets import FDICA, ILRMA, MAPICA, AuxIVA
 from torchbss.algorithms.time_domain import TimeDomainNG
-from torchbss.core.options import check_keywords, choose, keywords, takes_any_keyword
+from torchbss.core.options import check_keywords, choose, keywords, takes_any_keyword, whole_number
 from torchbss.parts.directions import HIGHEST_SPEECH
 from torchbss.parts.models import Bands
-from torchbss.parts.permutation import CorrelationRepair, DirectionRepair
+from torchbss.parts.permutation import DirectionRepair
 from torchbss.parts.priors import BeamformerPrior
-from torchbss.pipeline import stages
+from torchbss.pipeline import spatial_stages, stages
 from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context
 
-FRAME_SECONDS, SHORT_FRAME_SECONDS = 0.256, 0.064
+FRAME_SECONDS, SHORT_FRAME_SECONDS, CLUSTER_FRAME_SECONDS = 0.256, 0.064, 0.032
 CANDIDATES = 3  # sources that are separated to extract one
 PRIOR_OPTIONS = keywords(BeamformerPrior) - {"mic_positions", "sample_rate", "n_fft", "azimuths"}
 Stages = dict[str, nn.Module]
@@ -114,49 +115,55 @@ LONG_FRAMES = (0.064, 0.128, 0.256, 0.384, 0.512, 0.768, 1.024)  # seconds
 
 
 def _long_frame(n_fft: int | None, context: Context) -> int:
+    """A longer frame holds more of the echo. Longer recordings and fewer unknowns afford one."""
     affordable = 0.51 * math.sqrt(context.seconds / max(context.n_sources, 2, context.n_channels / 2))
     seconds = max(s for s in LONG_FRAMES if s <= max(affordable, LONG_FRAMES[0]))
     return n_fft or stft.frame_size(seconds, context.sample_rate)
 
 
-def _first_frame(n_fft: int | None, context: Context) -> int:
-    seconds = 0.256 if context.seconds >= 0.45 * max(context.n_sources, 2) ** 2 else 0.128
-    return min(stft.frame_size(seconds, context.sample_rate), _long_frame(n_fft, context))
+def _middle_frame(n_fft: int | None, context: Context) -> int:
+    return min(stft.frame_size(FRAME_SECONDS, context.sample_rate), _long_frame(n_fft, context))
 
 
-class _FitAnyCount(stages.Fit):
-    def forward(self, estimate: Any, context: Context) -> Any:
-        if context.n_sources <= context.n_channels:
-            return super().forward(estimate, context)
-        method = FastMNMF2(start="fdica", n_sources=context.n_sources, reference=context.reference)
-        return stages.Fit(method, self.n_fft)(estimate, context)
+def _cluster(setting: Setting, n_iter: int = 6) -> Stages:
+    n_fft = stft.frame_size(CLUSTER_FRAME_SECONDS, setting.sample_rate)
+    return {"cluster": spatial_stages.Cluster(n_fft, n_fft // 2, whole_number("n_iter", n_iter, 1))}
 
 
-class _RefitIfDetermined(stages.Refit):
-    def forward(self, estimate: Any, context: Context) -> Any:
-        return super().forward(estimate, context) if context.n_sources <= context.n_channels else estimate
-
-
-def blind(setting: Setting, n_iter: int = 30, backward_iterations: int | None = None) -> Stages:
-    shared: dict[str, Any] = {
-        "n_sources": setting.candidates,
-        "reference": setting.reference,
-        "backward_iterations": backward_iterations,
+def blind(setting: Setting, n_iter: int = 5, backward_iterations: int | None = None) -> Stages:
+    middle, long = partial(_middle_frame, setting.n_fft), partial(_long_frame, setting.n_fft)
+    iterations = whole_number("n_iter", n_iter, 0)
+    return _cluster(setting) | {
+        "demix": spatial_stages.DemixAndAlign(middle, None, iterations, "laplace", backward_iterations),
+        "refit": spatial_stages.Demix(long, setting.hop, 4, "bands", backward_iterations),
+        "wiener": spatial_stages.Wiener(middle, None, n_iter=2, block_seconds=2.0),
     }
-    first = FDICA(n_iter, "iss", permutation=CorrelationRepair(stride=1), spare_iterations=0, **shared)
-    second = FDICA(8, "iss", "bands", permutation=None, **shared)
-    return {
-        "fit": _FitAnyCount(first, partial(_first_frame, setting.n_fft)),
-        "mask": stages.Mask(setting.short_frame, 0.012),
-        "refit": _RefitIfDetermined(second, partial(_long_frame, setting.n_fft), setting.hop),
-        "locate": stages.Locate(),
-        "final_mask": stages.Mask(setting.short_frame, 0.012),
-    }
+
+
+def cacgmm(setting: Setting, n_iter: int = 9) -> Stages:
+    n_fft = setting.n_fft or setting.short_frame
+    return {"cluster": spatial_stages.Cluster(n_fft, setting.hop or n_fft // 2, whole_number("n_iter", n_iter, 1))}
+
+
+def full_rank(setting: Setting, n_iter: int = 5) -> Stages:
+    frame = setting.n_fft or partial(_middle_frame, None)
+    wiener = spatial_stages.Wiener(frame, setting.hop, whole_number("n_iter", n_iter, 0), block_seconds=2.0)
+    return _cluster(setting) | {"wiener": wiener}
+
+
+def _beamformed(kind: str, setting: Setting, n_iter: int = 6, **options: Any) -> Stages:
+    check_keywords(f"method {kind!r}", options, keywords(Beamformer) - {"kind"} | {"n_iter"})
+    frame = setting.n_fft or (setting.short_frame if kind == "wpd" else partial(_middle_frame, None))
+    method = Beamformer(kind, reference=setting.reference, **options)
+    return _cluster(setting, n_iter) | {"beamform": spatial_stages.Beamform(method, frame, setting.hop)}
 
 
 METHODS: dict[str, Callable[..., Stages]] = {
     "auto": blind,
     "blind": blind,
+    "cacgmm": cacgmm,
+    "full_rank": full_rank,
+    **{kind: partial(_beamformed, kind) for kind in KINDS},
     "fdica": partial(_on_spectra, FDICA, {}),
     "map_ica": map_ica,
     "map_ica_paper": partial(
@@ -174,7 +181,8 @@ INSPECTED = ("auto", "blind")  # the others are their papers' methods alone, and
 
 def _recipe(setting: Setting, middle: Stages) -> Recipe:
     first = {"dereverberate": stages.Dereverberate(setting.short_frame, taps=20, delay=2)}
-    return Recipe({**(first if setting.dereverberate else {}), **middle, "order": stages.Order()})
+    last = {} if "cluster" in middle else {"order": stages.Order()}  # talkers are found in their order
+    return Recipe({**(first if setting.dereverberate else {}), **middle, **last})
 
 
 def _holds_its_own(*given: Any) -> None:

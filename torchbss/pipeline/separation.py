@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchbss import stft
-from torchbss.core.channels import DEAD, as_waveform, live_reference
+from torchbss.core.channels import as_waveform, live_channel
 from torchbss.parts.images import share_out
 from torchbss.parts.localisation import talker_places
 from torchbss.pipeline.inspection import sound_reference
@@ -30,12 +30,9 @@ class Findings:
     @cached_property
     def reference(self) -> Tensor:
         """The reference channel or its stand-in, ``(item, 1, sample)``."""
-        x = self.mixture.detach().double()
-        power = x.var(-1, correction=0)
-        channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), self.context.reference)
-        rows = self.mixture.take_along_dim(channel[:, None, None], 1)
+        rows = live_channel(self.mixture, self.context.reference)
         for item in self.faulty:
-            length = x.shape[-1] if self.context.lengths is None else int(self.context.lengths[item])
+            length = rows.shape[-1] if self.context.lengths is None else int(self.context.lengths[item])
             rows[item, 0, :length] = sound_reference(self.mixture[item, :, :length], self.context)
         return rows
 

@@ -17,7 +17,6 @@ from torchbss.kernels.rules import abs2
 from torchbss.parts.assignment import reordered
 from torchbss.parts.permutation import activity_features, align
 from torchbss.parts.whitening import frame_mask
-from torchbss.parts.wiener import wiener_filter
 from torchbss.pipeline.recipe import Stage
 from torchbss.pipeline.state import Context, Estimate, Transform
 
@@ -39,6 +38,9 @@ class SpectralStage(Stage):
     def plan(self, context: Context) -> Any:
         return self.frame(context)
 
+    def frame_count(self, context: Context) -> int:
+        return stft.frame_count(context.n_samples, self.frame(context), self.hop)
+
     def transform(self, estimate: Estimate, context: Context) -> Transform:
         return Transform(self.frame(context), estimate.mixture.shape[-1], context.lengths, self.hop)
 
@@ -54,8 +56,8 @@ class Dereverberate(SpectralStage):
         self.taps, self.delay = taps, delay
 
     def plan(self, context: Context) -> tuple[int, int]:
-        frames = stft.frame_count(context.n_samples, n_fft := self.frame(context))
-        return n_fft, min(self.taps, min(self.MOST_UNKNOWNS, frames // self.FRAMES_PER_UNKNOWN) // context.n_channels)
+        unknowns = min(self.MOST_UNKNOWNS, self.frame_count(context) // self.FRAMES_PER_UNKNOWN)
+        return self.frame(context), min(self.taps, unknowns // context.n_channels)
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         if not (taps := self.plan(context)[1]):
@@ -87,15 +89,8 @@ class Fit(SpectralStage):
         own = {name: value.unflatten(0, axes) for name, value in own.items() if value is not None}
         found = self.method.solve(**{**context.inputs, **own}).map(lambda value: value.flatten(0, len(axes) - 1))
         return estimate.separated(
-            transform.inverse(found.sources), transform.around(found.apply), demixing=found.filters, directions=None
+            transform.inverse(found.sources), transform.around(found.apply), demixing=found.filters
         )
-
-
-class Refit(Fit):
-    """A :class:`Fit` that starts from the sources so far, on a frame of its own."""
-
-    def start(self, estimate: Estimate, transform: Transform) -> dict[str, Tensor]:
-        return {"guide": transform(estimate.sources)}
 
 
 class Resume(Fit):
@@ -140,47 +135,17 @@ class FitWaveforms(Stage):
         x = estimate.mixture[..., : context.n_samples]
         # The time-domain methods would refuse a whole batch for one NaN.
         y = self.method(x.nan_to_num(0, 0, 0), **context.inputs) + 0 * x.detach().sum((1, 2), keepdim=True)
-        return estimate.replace(sources=pad(y, (0, estimate.mixture.shape[-1] - context.n_samples)), directions=None)
+        return estimate.replace(sources=pad(y, (0, estimate.mixture.shape[-1] - context.n_samples)))
 
 
-class Locate(Stage):
-    """Finds each source's direction, if the array is known. Later stages reuse what it finds."""
+class Order(Stage):
+    """Puts the sources in the order of the given directions or, when only some are kept, loudest first."""
 
     takes_pieces = True
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
-        if context.array is None or estimate.directions is not None:
-            return estimate
-        return estimate.replace(directions=context.array.of_sources(estimate.mixture, estimate.sources))
-
-
-class Mask(SpectralStage):
-    """A Wiener filter that expects ``leakage`` of each source's power in each other output, for each source there is.
-
-    Once directions are known, it expects more between sources that are near each other.
-    """
-
-    def __init__(self, n_fft: Frame, leakage: float) -> None:
-        super().__init__(n_fft)
-        self.leakage = leakage
-
-    def forward(self, estimate: Estimate, context: Context) -> Estimate:
-        transform, y = self.transform(estimate, context), estimate.sources
-        Y, own = transform(y), torch.eye(n := y.shape[1], dtype=y.dtype, device=y.device)[None]
-        leakage = (1 - own) * self.leakage * n
-        if context.array is not None and estimate.directions is not None and n > 2:  # two sources are one pair
-            leakage = leakage * context.array.nearness(estimate.directions).to(y)
-        mask = partial(wiener_filter, variances=abs2(Y), gains=own + leakage, floor=1e-12)
-        return estimate.refined(transform.inverse(mask(Y)), transform.around(mask))
-
-
-class Order(Locate):
-    """Puts the sources in the order of the given directions or, when only some are kept, loudest first."""
-
-    def forward(self, estimate: Estimate, context: Context) -> Estimate:
         if context.array is not None and context.azimuths is not None:
-            estimate = super().forward(estimate, context)
-            order = context.array.order(estimate.directions, context.azimuths)  # type: ignore[arg-type]
+            order = context.array.order(context.array.of_sources(estimate.mixture, estimate.sources), context.azimuths)
         elif estimate.sources.shape[1] > context.n_sources:
             order = estimate.sources.detach().square().sum(-1).argsort(descending=True, stable=True)
         else:
@@ -189,5 +154,4 @@ class Order(Locate):
         def ordered(rows: Tensor) -> Tensor:
             return rows[torch.arange(len(rows), device=rows.device)[:, None], order]
 
-        directions = None if estimate.directions is None else ordered(estimate.directions)
-        return estimate.refined(ordered(estimate.sources), ordered, demixing=None, directions=directions)
+        return estimate.refined(ordered(estimate.sources), ordered, demixing=None)

@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from torchbss import stft
+from torchbss.core.channels import live_channel
 from torchbss.parts.directions import DirectionFinder
+from torchbss.parts.talkers import Steering
 
 Filter = Callable[[Tensor], Tensor]
 
@@ -25,6 +27,7 @@ class Context:
     lengths: Tensor | None = None  # (item,) samples, of a padded batch
     array: DirectionFinder | None = None  # its `positions` are the microphones'
     azimuths: Tensor | None = None  # (direction,) degrees
+    delays: Tensor | None = None  # (item, talker, channel) seconds: where an earlier chunk found the talkers
     inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
     batch_shape: torch.Size | None = None  # the leading axes that the caller's values for each item have
     surveyed: tuple[str, ...] | None = None  # for a chunk of a long recording: the notes on the whole
@@ -52,7 +55,8 @@ class Estimate:
     mixture: Tensor  # (item, channel, sample)
     sources: Tensor  # (item, source, sample), as the reference microphone hears them; at first the channels
     demixing: Tensor | None = None  # (item, freq, source, channel), of the last fit on spectra
-    directions: Tensor | None = None  # (item, source), points of the array's grid
+    steering: Steering | None = None  # each talker's delays and gains; they are in the order of any given azimuths
+    moving: Tensor | None = None  # (item,): one where a talker walks, else zero
     notes: tuple[tuple[int, str], ...] = ()  # an item, and what was wrong with it
     prefilter: Filter = _unchanged  # from the recording to the mixture
     filter: Filter = _unchanged  # from the recording to the sources
@@ -62,6 +66,10 @@ class Estimate:
         filters = {"mixture": "prefilter", "sources": "filter"}
         unknown: dict[str, Any] = {filters[name]: _unknown for name in filters.keys() & changes.keys()}
         return replace(self, **unknown | changes)
+
+    def reference(self, context: Context) -> Tensor:
+        """The mixture's reference channel or its stand-in, ``(item, 1, sample)``."""
+        return live_channel(self.mixture, context.reference)
 
     def separated(self, sources: Tensor, by: Filter, **changes: Any) -> "Estimate":
         """With new ``sources``, which are ``by(mixture)``."""

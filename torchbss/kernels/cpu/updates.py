@@ -156,11 +156,12 @@ def update_kernel(
         if b >= len(X):
             return
         gather(flat(W), old[b], first, stop)
-        for _ in range(n_iter):
-            weighted_sums(V, h, W, X, given, (b, first, stop), scratch, contrast)
-            if has_prior:
-                gather(flat(prior), priors[b], first, stop)
-            prepare(V, h, W, prior, frames[b], has_prior, steps[b] * is_gradient, ROWS_ONLY)
+        for iteration in range(n_iter):
+            if iteration == 0 or contrast != GIVEN or has_prior:  # given weights give the same covariances again
+                weighted_sums(V, h, W, X, given, (b, first, stop), scratch, contrast)
+                if has_prior:
+                    gather(flat(prior), priors[b], first, stop)
+                prepare(V, h, W, prior, frames[b], has_prior, steps[b] * is_gradient, ROWS_ONLY)
             SWEEP(W, V, h, steps[b], exponent, scaled)
         scatter(flat(W), new[b], first, stop)
 

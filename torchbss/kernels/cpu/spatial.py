@@ -1,0 +1,238 @@
+"""The primitives of :mod:`torchbss.kernels.spatial`, with one bin in each lane. A task is one vector of bins."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchbss.kernels.cpu.bins import gather, next_bins, scatter
+from torchbss.kernels.cpu.compiler import helper, inlined, launch, per_bin
+from torchbss.kernels.cpu.hermitian import TILE, add_weighted, invert, pack, pack_outer, traces, unpack
+from torchbss.kernels.cpu.lanes import conj, if_negative, real, real_zero, sqrt, zero_like
+from torchbss.kernels.cpu.matrices import dot, solve
+from torchbss.kernels.cpu.memory import flat, load, registers, stack, store
+from torchbss.kernels.cpu.threads import share
+from torchbss.kernels.spatial import ANGULAR_LOADING, GAUSSIAN_LOADING, LEAST_COUNT, LEAST_ODDS, SILENCE
+
+# A constant that ``launch`` replaces.
+M = 0
+
+
+@helper
+def clear(values: Any) -> None:
+    for i in range(len(values)):
+        values[i] = zero_like(values)
+
+
+@inlined
+def load_frame(x: Any, X: Any, b: int, t: int, f: int, count: int) -> None:
+    for m in range(count):
+        x[m] = load(X, (b, m, t, f)) if t < X.shape[2] else zero_like(X)
+
+
+@inlined
+def unit_precision(P: Any, n: int, V: Any, A: Any, pivots: Any) -> None:
+    trace, root = real_zero(V) + SILENCE, real_zero(V) + 1.0
+    for i in range(M):
+        trace += real(V[n, i, i])
+    for i in range(M):
+        for j in range(i + 1):
+            A[i, j] = V[n, i, j] * (M / trace) + (ANGULAR_LOADING if i == j else 0.0)
+    invert(A, pivots)
+    for i in range(M):
+        root *= sqrt(sqrt(pivots[i]))  # the determinant itself would underflow
+    pack(P, n, A, root ** (4 / M), 2.0)
+
+
+@inlined
+def posteriors(odds: Any, q: Any, v: int, priors: Any) -> None:
+    """Turns each class's activity in ``odds`` into its mask, and its ``q`` into the weight ``mask / q``."""
+    least, total = real_zero(q) + 1e30, real_zero(q) + LEAST_ODDS * LEAST_COUNT
+    for n in range(len(odds)):
+        size = abs(q[v, n]) + SILENCE
+        q[v, n], least = 1.0 / size, if_negative(size - least, size, least)
+    for n in range(len(odds)):
+        power = ratio = least * q[v, n]
+        for _ in range(1, M):
+            power *= ratio
+        odds[n] *= (power + LEAST_ODDS) * priors[n]
+        total += odds[n]
+    scale = if_negative(2 * SILENCE - least, 1.0 / total, real_zero(q))
+    for n in range(len(odds)):
+        odds[n] *= scale
+        q[v, n] *= odds[n]
+
+
+def _cluster(team: Any, X: Any, old: Any, old_counts: Any, activity: Any, results: tuple, n_iter: int) -> None:
+    share(team)
+    (masks, new, new_counts), zero, none, N = results, zero_like(X), real_zero(X), old_counts.shape[2]
+    V, A, x, pivots = stack(zero, (N, M, M)), stack(zero, (M, M)), registers(zero, (M,)), registers(none, (M,))
+    P, sums, products = stack(none, (N, M * M)), stack(none, (N, M * M)), stack(none, (TILE, M * M))
+    q, priors, counts, odds = stack(none, (TILE, N)), stack(none, (N,)), stack(none, (N,)), stack(none, (N,))
+    while True:
+        b, f, stop = next_bins(team, old)
+        if b >= len(X):
+            return
+        gather(flat(V), old[b], f, stop)
+        gather(counts, old_counts[b], f, stop)
+        for iteration in range(n_iter):
+            for n in range(N):
+                unit_precision(P, n, V, A, pivots)
+                priors[n], counts[n] = counts[n] + LEAST_COUNT, none
+            clear(flat(sums))
+            for start in range(0, X.shape[2], TILE):
+                for v in range(TILE):
+                    load_frame(x, X, b, start + v, f, M)
+                    pack_outer(products, v, x)
+                traces(q, P, products)
+                for v in range(min(TILE, X.shape[2] - start)):
+                    t = start + v
+                    for n in range(N):
+                        odds[n] = load(activity, (b, n, t, f)) if activity.shape[3] > 1 else none + activity[b, n, t, 0]
+                    posteriors(odds, q, v, priors)
+                    for n in range(N):
+                        counts[n] += odds[n]
+                        if iteration == n_iter - 1:
+                            store(masks, (b, n, t, f), odds[n])
+                add_weighted(sums, q, products)
+            unpack(V, sums)
+        scatter(flat(V), new[b], f, stop)
+        scatter(counts, new_counts[b], f, stop)
+
+
+def cluster(X: Tensor, V: Tensor, counts: Tensor, activity: Tensor, n_iter: int) -> tuple[Tensor, Tensor, Tensor]:
+    masks = counts.new_empty(len(X), V.shape[2], *X.shape[2:])
+    new, new_counts = V.new_empty(V.shape), counts.new_empty(counts.shape)
+    results, work = (masks.numpy(), per_bin(new), new_counts.numpy()), n_iter * V.numel() * X.shape[2]
+    launch(_cluster, work, X, per_bin(V), counts, activity, results, n_iter, M=X.shape[1])
+    return masks, new, new_counts
+
+
+@inlined
+def solve_frame(z: Any, C: Any, x: Any, R: Any, variances: Any, pivots: Any) -> None:
+    """``z = C^-1 x``, which leaves that inverse in the lower triangle of ``C``."""
+    for i in range(M):
+        for j in range(i + 1):
+            C[i, j] = variances[0] * R[0, i, j]
+    for n in range(1, len(R)):
+        for i in range(M):
+            for j in range(i + 1):
+                C[i, j] += variances[n] * R[n, i, j]
+    trace = real_zero(C)
+    for i in range(M):
+        trace += real(C[i, i])
+    for i in range(M):
+        C[i, i] += GAUSSIAN_LOADING * trace + SILENCE
+    invert(C, pivots)
+    for i in range(M):
+        z[i] = zero_like(z)
+        for j in range(M):
+            z[i] += (C[i, j] if i >= j else conj(C[j, i])) * x[j]
+
+
+def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, results: tuple) -> None:
+    """Filters if there are ``rows``, and else finds the statistics."""
+    share(team)
+    (Y, ratios, seen, expected), zero, none, N = results, zero_like(X), real_zero(X), variances.shape[1]
+    R, C, W = stack(zero, (N, M, M)), stack(zero, (M, M)), stack(zero, (N, M))
+    x, z, pivots = stack(zero, (TILE, M)), registers(zero, (M,)), registers(none, (M,))
+    doubled, A, B = stack(none, (N, M * M)), stack(none, (N, M * M)), stack(none, (N, M * M))
+    outers, inverses = stack(none, (TILE, M * M)), stack(none, (TILE, M * M))
+    weights, fits, sizes = stack(none, (TILE, N)), stack(none, (TILE, N)), stack(none, (TILE, N))
+    while True:
+        b, f, stop = next_bins(team, covariances)
+        if b >= len(X):
+            return
+        gather(flat(R), covariances[b], f, stop)
+        gather(flat(W), rows[b], f, stop)
+        for n in range(N):
+            pack(doubled, n, R[n], none + 1.0, 2.0)
+        clear(flat(A))
+        clear(flat(B))
+        for start in range(0, X.shape[2], TILE):
+            count = min(TILE, X.shape[2] - start)
+            for v in range(TILE):  # each of these misses the cache, so they are asked for together
+                load_frame(x[v], X, b, start + v, f, M)
+                load_frame(weights[v], variances, b, start + v, f, N)
+            for v in range(TILE):
+                solve_frame(z, C, x[v], R, weights[v], pivots)
+                for n in range(Y.shape[1] if v < count else 0):
+                    y = zero
+                    for m in range(M):
+                        y += W[n, m] * z[m]
+                    store(Y, (b, n, start + v, f), y * weights[v, n])
+                if len(ratios):
+                    pack(inverses, v, C, none + 1.0, 1.0)
+                    pack_outer(outers, v, z)
+            if len(ratios):
+                traces(fits, doubled, outers)
+                traces(sizes, doubled, inverses)
+                add_weighted(A, weights, outers)
+                add_weighted(B, weights, inverses)
+                for v in range(count):
+                    for n in range(N):
+                        store(ratios, (b, n, start + v, f), abs(fits[v, n]) / (abs(sizes[v, n]) + SILENCE))
+        if len(ratios):
+            unpack(R, A)
+            scatter(flat(R), seen[b], f, stop)
+            unpack(R, B)
+            scatter(flat(R), expected[b], f, stop)
+
+
+def _gaussian_pass(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+    """One compiled kernel serves both primitives, and the results that are not wanted are empty."""
+    Y, items = X.new_empty(len(X), rows.shape[2], *X.shape[2:]), 0 if rows.shape[2] else len(X)
+    ratios, A, B = (like.new_empty(items, *like.shape[1:]) for like in (variances, R, R))
+    results = Y.numpy(), ratios.numpy(), A.flatten(2).numpy(), B.flatten(2).numpy()
+    launch(_gaussian, R.numel() * X.shape[2], X, per_bin(R), variances, rows.flatten(2), results, M=X.shape[1])
+    return Y, ratios, A, B
+
+
+def gaussian_statistics(X: Tensor, R: Tensor, variances: Tensor) -> tuple[Tensor, ...]:
+    return _gaussian_pass(X, R, variances, R[:, :, :0, 0])[1:]
+
+
+def gaussian_filter(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor) -> Tensor:
+    return _gaussian_pass(X, R, variances, rows)[0]
+
+
+def _covariance_step(team: Any, old: Any, seen: Any, expected: Any, new: Any, size: int) -> None:
+    share(team)
+    zero = zero_like(old)
+    R, A, B, K = (
+        stack(zero, (size, size)),
+        stack(zero, (size, size)),
+        stack(zero, (size, size)),
+        stack(zero, (size, size)),
+    )
+    while True:
+        b, f, stop = next_bins(team, old)
+        if b >= len(old):
+            return
+        gather(flat(R), old[b], f, stop)
+        gather(flat(A), seen[b], f, stop)
+        gather(flat(B), expected[b], f, stop)
+        trace = real_zero(old)
+        for i in range(size):
+            trace += real(B[i, i])
+        for i in range(size):
+            B[i, i] += GAUSSIAN_LOADING * trace + SILENCE
+            for j in range(size):
+                K[j, i] = A[i, j]
+        solve(B, K)
+        for i in range(size):
+            for j in range(size):
+                A[i, j] = 0.5 * K[j, i] + (0.5 if i == j else 0.0)
+        for i in range(size):
+            for j in range(size):
+                B[i, j] = dot(A, i, R, j)
+        for i in range(size):
+            for j in range(size):
+                R[i, j] = dot(B, i, A, j)
+        scatter(flat(R), new[b], f, stop)
+
+
+def covariance_step(R: Tensor, A: Tensor, B: Tensor) -> Tensor:
+    new = R.new_empty(R.shape)
+    matrices = (per_bin(each.flatten(1, 2)) for each in (R, A, B, new))
+    launch(_covariance_step, 16 * R.shape[-1] * R.numel(), *matrices, R.shape[-1])
+    return new

@@ -1,0 +1,214 @@
+"""The stages of the recipe ``blind``. Each reads the number of talkers from the context.
+
+Between them, the estimate's sources are the talkers and then, while there is one, the noise.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchbss import geometry, stft
+from torchbss.algorithms.beamformer import Beamformer
+from torchbss.algorithms.clustering import CACGMM
+from torchbss.algorithms.full_rank import FullRank
+from torchbss.algorithms.presets import FDICA
+from torchbss.core.devices import gradients, is_surely_zero
+from torchbss.kernels import ops
+from torchbss.kernels.rules import TINY, abs2
+from torchbss.kernels.spatial import identity_like, log_determinant
+from torchbss.parts.assignment import reordered
+from torchbss.parts.covariance_priors import in_diffuse_field
+from torchbss.parts.directions import ELEVATIONS
+from torchbss.parts.permutation import align_with_guide
+from torchbss.parts.smoothing import band_means, spread
+from torchbss.parts.talkers import BAND, find_talkers
+from torchbss.parts.whitening import frame_mask
+from torchbss.pipeline.stages import Frame, SpectralStage
+from torchbss.pipeline.state import Context, Estimate
+
+LOW_HERTZ = 1000.0  # under which bins are also started blindly
+AIMS = 4.0  # degrees between the steering vectors that are tried on each side of a given azimuth
+AGREEMENT, AGREEMENT_BINS = 0.02, 64  # the relative error under which the earlier estimate is the better one
+FEWEST_FRAMES, FEW_FRAMES = 28, 64  # from which a demixing matrix is learned; under which a prior counts for more
+
+
+class Cluster(SpectralStage):
+    """Finds each talker's delays, and clusters the mixture from there with :class:`~torchbss.CACGMM`."""
+
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int) -> None:
+        super().__init__(n_fft, hop)
+        self.n_iter = n_iter
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        transform, count, rate = self.transform(estimate, context), context.n_sources, context.sample_rate
+        X, hop = transform(estimate.mixture), stft.hop_length(transform.n_fft, transform.hop)
+        talkers = find_talkers(X, frame_mask(X, transform.frames)[1], rate, hop, count, _expected_delays(context))
+        tied_bins = max(round(BAND / 2 / rate * transform.n_fft), 1)
+        method = CACGMM(self.n_iter, count, noise=True, tied_bins=tied_bins, reference=context.reference)
+        found = method.solve(X, transform.frames, masks=talkers.shares, noise=talkers.noise)
+        known = {"steering": talkers.steering, "moving": talkers.moving}
+        return estimate.separated(transform.inverse(found.sources), transform.around(found.apply), **known)
+
+
+def _expected_delays(context: Context) -> Tensor | None:
+    if context.array is None or context.azimuths is None:
+        return None if context.delays is None else context.delays[:, :, None]
+    positions = context.array.positions.float()
+    aims = (context.azimuths.to(positions)[:, None] + AIMS * torch.arange(-2, 3, device=positions.device)).flatten()
+    elevations = {*context.array.named_elevations[::2], ELEVATIONS[1]}
+    leads = torch.stack([geometry.lead_times(positions, aims, up).mT for up in sorted(elevations)], 1)
+    return -leads.reshape(1, len(context.azimuths), -1, len(positions))
+
+
+def _with_noise(estimate: Estimate, context: Context) -> Tensor:
+    """The talkers, and what they leave of the reference channel."""
+    talkers = estimate.sources[:, : context.n_sources]
+    return torch.cat([talkers, estimate.reference(context) - talkers.sum(1, keepdim=True)], 1)
+
+
+class Demix(SpectralStage):
+    """ICA with a source ``model`` that starts from the sources so far, with one more output for the noise if it can.
+
+    A linear filter needs a microphone for each talker, enough frames, and talkers who keep still. Otherwise nothing
+    changes.
+    """
+
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int, model: str, backward_iterations: int | None) -> None:
+        super().__init__(n_fft, hop)
+        self.n_iter, self.model, self.backward_iterations = n_iter, model, backward_iterations
+
+    def plan(self, context: Context) -> int | None:
+        is_determined = context.n_sources <= context.n_channels and self.frame_count(context) >= FEWEST_FRAMES
+        return self.frame(context) if is_determined else None
+
+    def method(self, n_iter: int, rows: int, context: Context) -> FDICA:
+        options = {"n_sources": rows, "reference": context.reference, "backward_iterations": self.backward_iterations}
+        return FDICA(n_iter, "iss", self.model, None, **options)  # type: ignore[arg-type]
+
+    def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The demixing matrix, and its outputs."""
+        found = self.method(self.n_iter, guide.shape[1], context).solve(X, frames, guide=guide)
+        return found.filters, found.sources  # type: ignore[return-value]
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        moving = estimate.moving
+        if self.plan(context) is None or (moving is not None and is_surely_zero(1 - moving)):
+            return estimate
+        transform, rows = self.transform(estimate, context), min(context.n_sources + 1, context.n_channels)
+        earlier = estimate.sources if estimate.sources.shape[1] >= rows else _with_noise(estimate, context)
+        W, Y = self.demixed(transform(estimate.mixture), transform.frames, transform(earlier[:, :rows]), context)
+        demixed = estimate.separated(transform.inverse(Y), transform.around(partial(ops.demix, W)), demixing=W)
+        if moving is None or is_surely_zero(moving):
+            return demixed
+
+        def chosen(old: Tensor, new: Tensor) -> Tensor:
+            return torch.where(moving[:, None, None] > 0, old[:, : context.n_sources], new[:, : context.n_sources])
+
+        before, after = estimate.filter, demixed.filter
+        return estimate.replace(
+            sources=chosen(earlier, demixed.sources), filter=lambda x: chosen(before(x), after(x)), demixing=W
+        )
+
+
+class DemixAndAlign(Demix):
+    """The same, for a model that leaves each bin to itself.
+
+    In an echoing room, low bins do not follow a talker's delays. So they are also started blindly, each keeps the
+    outputs that are more independent, and permutations are aligned with the sources so far as evidence that is weak,
+    and weaker still there.
+    """
+
+    def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        (W, Y), mask = super().demixed(X, frames, guide, context), frame_mask(X, frames)[1]
+        low = min(int(LOW_HERTZ / context.sample_rate * 2 * (X.shape[2] - 1)) + 1, X.shape[2])
+        blind = self.method(3 * self.n_iter, guide.shape[1], context).solve(X[:, :, :low], frames)
+        with gradients(False):
+            is_better = _dependence(blind.sources, mask) < _dependence(Y[:, :, :low], mask)
+        W = torch.cat([torch.where(is_better[..., None, None], blind.filters, W[:, :low]), W[:, low:]], 1)  # type: ignore[arg-type]
+        Y = ops.demix(W, X) * mask
+        with gradients(False):
+            order = align_with_guide(X, Y, guide, mask, context.n_sources, low)
+        return reordered(W, order), Y.take_along_dim(order.mT[..., None], 1)
+
+
+def _dependence(Y: Tensor, mask: Tensor) -> Tensor:
+    """Each bin's Laplace cost at its best scale, ``2 sum_n log mean |y_n| - log det mean y y^H``, up to a constant."""
+    Y = Y * (abs2(Y).sum(-1, keepdim=True) + TINY).rsqrt()
+    covariance = ops.correlate(Y, Y)
+    return 2 * Y.abs().sum(-1).log().sum(1) - log_determinant(covariance + 1e-6 * identity_like(covariance))
+
+
+class Wiener(SpectralStage):
+    """:class:`~torchbss.FullRank` from the sources so far. With the array known, its prior is each talker's plane wave
+    in a diffuse field.
+
+    Its frames cut off the longest echoes, which a demixing matrix on longer frames has dealt with. So if that had no
+    spare microphone, its outputs take the microphones' place. Otherwise the earlier estimate stands in the bands
+    that change little.
+    """
+
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int, block_seconds: float) -> None:
+        super().__init__(n_fft, hop)
+        self.n_iter, self.block_seconds = n_iter, block_seconds
+
+    def plan(self, context: Context) -> tuple[int, float]:
+        """The frame, and the prior's weight: a real room is no diffuse field, so given enough frames it does harm."""
+        return self.frame(context), 8.0 if self.frame_count(context) < FEW_FRAMES else 1.0
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        transform, count, moving = self.transform(estimate, context), context.n_sources, estimate.moving
+        longer = estimate.demixing is not None and estimate.demixing.shape[1] > transform.n_fft // 2 + 1
+        cascade = longer and count == context.n_channels
+
+        def spectra(mixture: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
+            Y = transform(sources[:, :count])
+            if not cascade:
+                return transform(mixture), Y
+            # Their sum stands for the reference.
+            X = torch.cat([Y[:, : context.reference], Y.sum(1, keepdim=True), Y[:, context.reference + 1 :]], 1)
+            is_still = moving is None or is_surely_zero(moving)
+            return X if is_still else torch.where(moving[:, None, None, None] > 0, transform(mixture), X), Y  # type: ignore[index]
+
+        X, guide = spectra(estimate.mixture, estimate.sources)
+        block = round(self.block_seconds * context.sample_rate / stft.hop_length(transform.n_fft, transform.hop))
+        method = FullRank(
+            self.n_iter, count, block=max(block, 1), reference=context.reference, prior_weight=self.plan(context)[1]
+        )
+        means = None if cascade else _prior_means(estimate, context, X)
+        found = method.solve(X, transform.frames, guide=guide, covariances=means, moving=moving)
+        change = found.sources - guide
+        error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, found.sources))
+        weight = spread(error / (error + (0 if cascade else AGREEMENT) * level + 1e-12), AGREEMENT_BINS, X.shape[2])[
+            ..., None
+        ]
+        before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
+
+        def whole(x: Tensor) -> Tensor:
+            X, old = spectra(prefilter(x), before(x))
+            return transform.inverse(old + weight * (wiener(X) - old))  # type: ignore[misc]
+
+        return estimate.replace(sources=transform.inverse(guide + weight * change), filter=whole, demixing=None)
+
+
+def _prior_means(estimate: Estimate, context: Context, X: Tensor) -> Tensor | None:
+    if context.array is None or estimate.steering is None:
+        return None
+    hertz = stft.frequencies(2 * X.shape[2] - 2, context.sample_rate, X)
+    field, a = geometry.diffuse_coherence(context.array.positions, hertz), estimate.steering(hertz)[..., None]
+    return torch.cat([in_diffuse_field(a * a.mH, field), field[:, None].expand(len(X), -1, -1, -1, -1)], 2)
+
+
+class Beamform(SpectralStage):
+    """A :class:`~torchbss.Beamformer` on the masks of the sources so far."""
+
+    def __init__(self, method: Beamformer, n_fft: Frame, hop: int | None = None) -> None:
+        super().__init__(n_fft, hop)
+        self.method = method
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        transform = self.transform(estimate, context)
+        power = abs2(transform(_with_noise(estimate, context)))
+        masks = power[:, :-1] / (power.sum(1, keepdim=True) + 1e-12)
+        found = self.method.solve(transform(estimate.mixture), transform.frames, masks=masks)
+        return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))
