@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+import torchbss
 from torchbss import stft
 from torchbss.core.options import choose
 from torchbss.experiments.baselines import on_spectra
@@ -33,3 +34,12 @@ def mask(
     """Microphone 0 under the ideal mask |S|^2 / sum |S|^2, its root ("ratio"), or its winner ("binary")."""
     n_fft = n_fft or stft.frame_size(MASK_SECONDS, sample_rate)
     return on_spectra(lambda X: X * _masks(X, references, kind), mixture[:, :1], sample_rate, n_fft)
+
+
+def beamformer(
+    mixture: Tensor, sample_rate: int, n_sources: int, references: Tensor, n_fft: int | None = None, kind: str = "mvdr"
+) -> Tensor:
+    """:class:`~torchbss.Beamformer` under the ideal Wiener masks."""
+    return on_spectra(
+        lambda X: torchbss.Beamformer(kind)(X, _masks(X, references, "wiener")), mixture, sample_rate, n_fft
+    )

@@ -1,0 +1,5 @@
+name: torchbss.experiments.baselines.oracles.beamformer
+label: oracle_mvdr
+oracle: true
+options:
+  kind: mvdr # or gev, wpd
