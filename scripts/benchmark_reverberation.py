@@ -1,11 +1,10 @@
 """Times the online separator on short blocks, and scores it and dereverberation in simulated rooms.
 
-Usage: benchmark_reverberation.py [online] [quality]   (default: both)
+Usage: benchmark_reverberation.py [online] [live] [quality]   (default: all)
 """
 
 import sys
-import timeit
-from functools import partial
+import time
 
 import numpy as np
 import torch
@@ -49,11 +48,23 @@ def stream(x: torch.Tensor, block: int, **options: object) -> torch.Tensor:
 def online() -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for channels in (2, 4):
-        x, _, _, geometry = scene(channels, channels, 0.3)
-        for label, options in (("blind", {}), ("with directions", geometry)):
-            time = min(timeit.repeat(partial(stream, x, 160, **options), number=1, repeat=8))
-            print(f"Online, {channels} channels, {label}: {x.shape[-1] / RATE / time:.0f} times real time on one core")
+    x, _, _, geometry = scene(2, 4, 0.3, 13)
+    for label, options in {
+        "blind": {},
+        "with directions": geometry,
+        "blind, 16 ms": {"latency": 0.016},
+        "blind, dereverberated": {"dereverberate": True},
+    }.items():
+        separator, state = torchbss.OnlineSeparator(RATE, 2, **options), None
+        separator.prepare(len(x))
+        blocks, times = x.repeat(1, 2).split(RATE // 100, -1), [time.process_time()]
+        for block in blocks:
+            _, state = separator(block, state)
+            times.append(time.process_time())
+        speed, slowest = 0.01 / np.diff(times).mean(), 1000 * np.quantile(np.diff(times), 0.999)
+        print(
+            f"Online, 2 talkers, 4 channels, {label}: {speed:.0f} times real time, 99.9% of blocks in {slowest:.1f} ms"
+        )
     torch.set_num_threads(threads)
 
 
@@ -69,6 +80,9 @@ def quality() -> None:
         x, _, early = (torch.stack(values) for values in list(zip(*scenes, strict=True))[:3])
         scores = [f"{name} {score(run(x, n), early)['sdr'].mean():.1f}" for name, run in methods.items()]
         print(f"SDR against the early sound, {n} talkers, {channels} microphones, RT60 {rt60}:", ", ".join(scores))
+
+
+def live() -> None:
     for n, channels in ((2, 2), (3, 3), (2, 4)):
         sirs = []
         for x, images, _, geometry in (scene(n, channels, 0.3, 12, seed) for seed in range(4)):
@@ -82,7 +96,7 @@ def quality() -> None:
 
 
 if __name__ == "__main__":
-    parts = {"online": online, "quality": quality}
+    parts = {"online": online, "live": live, "quality": quality}
     if not set(sys.argv[1:]) <= parts.keys():
         sys.exit(__doc__)
     for name in sys.argv[1:] or parts:

@@ -307,10 +307,10 @@ def operator_inputs():
         "prediction_error": (X, weights[:, :1], 2, 1, 0.01),
         "steer_from_past": (W, X.flip(0), X, weights, 2, 1),
         "steer_from_past_backward": (X.flip(0), X, weights, X.flip(1), 2, 1),
-        "track": (
-            *(X[..., 0], weights[:, :1, :, 0], shares[..., :1], W.movedim(1, -1), V.movedim(1, -1)),
-            *(V[0].movedim(0, -1), shares[:, 0, :, None] / 2, torch.zeros(2, 1, 1, dtype=torch.long)),
-        ),
+        "steered_match": (X.mT, W.movedim(1, -1), V[:, :, 0].movedim(1, -1), shares[:, 0, :2] ** 0, 0.1),
+        "angular_distance": (X[..., 0], V.movedim(1, -1), shares[:, 0, :2] ** 0, 0.1),
+        "track": (X[..., 0], W.movedim(1, -1), V.movedim(1, -1), weights[..., 0], weights[:, :, 0, :3]),
+        "wiener_rows": (V.movedim(1, -1), weights[..., 0], shares[:, 0, :2] ** 0, torch.tensor([0, 1]), 0.1),
         "nmf": (weights, basis, activations, None, 0.0, "basis"),
     }
 

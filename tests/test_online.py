@@ -3,14 +3,18 @@ import numpy as np
 import pytest
 import torch
 from scipy.signal import fftconvolve, resample_poly
+from torch.utils._pytree import tree_leaves
 
 from torchbss import OnlineSeparator, use_backend
+from torchbss.algorithms.online.windows import window_pair
 from torchbss.data import demo_speech
 from torchbss.experiments.rooms import simulate_responses
+from torchbss.kernels import ops, tracking
 
 RATE = 8000
 CENTRE = np.array([3.0, 1.6, 1.3])
 LINE = np.array([[-0.04, 0, 0], [0.04, 0, 0], [0, 0, 0]])
+KNOWN = {"mic_positions": LINE[:2], "azimuths": [55, 125]}
 SPEECH = resample_poly(demo_speech(2, 13), 1, 2, axis=-1)
 SPEECH /= SPEECH.std(-1, keepdims=True)
 
@@ -19,10 +23,10 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(0))
 
 
-def images(azimuths, speech=SPEECH, channels=2):
+def images(azimuths, speech=SPEECH, channels=2, rt60=0.18):
     """Each talker at each microphone, ``(source, channel, sample)``."""
     places = CENTRE + 1.2 * np.array([[np.cos(a), np.sin(a), 0] for a in np.radians(azimuths)])
-    responses = np.asarray(simulate_responses(np.array([6, 5, 2.8]), 0.18, CENTRE + LINE[:channels], places, RATE))
+    responses = np.asarray(simulate_responses(np.array([6, 5, 2.8]), rt60, CENTRE + LINE[:channels], places, RATE))
     return torch.tensor(fftconvolve(responses, speech[:, None], axes=-1)[..., : speech.shape[-1]]).float()
 
 
@@ -70,21 +74,155 @@ def test_single_samples_empty_blocks_and_numpy():
     np.testing.assert_array_equal(np.concatenate(pieces, -1), separator(x)[0])
 
 
-def test_state_is_bounded_and_never_changed():
-    separator = OnlineSeparator(RATE, n_fft=64)
-    _, state = separator(noise(2, 160))
-    kept = [value.clone() for value in state]
-    _, later = separator(noise(2, 1600), state)
-    assert all(torch.equal(*pair) for pair in zip(kept, state, strict=True))
-    assert [v.untyped_storage().nbytes() for v in later] == [v.untyped_storage().nbytes() for v in state]
+def tensors(state):
+    return [value for value in tree_leaves(state) if isinstance(value, torch.Tensor)]
+
+
+@pytest.mark.parametrize("options", [{}, {"latency": 0.016, "dereverberate": True}])
+def test_state_is_bounded_and_never_changed_and_the_cut_changes_nothing(talkers, options):
+    separator, x = OnlineSeparator(RATE, **options), mixture(talkers)[:, :8192]
+    _, state = separator(x[:, :4096])
+    kept = [value.clone() for value in tensors(state)]
+    _, later = separator(x, state)
+    assert all(torch.equal(*pair) for pair in zip(kept, tensors(state), strict=True))
+    before, after = ([value.untyped_storage().nbytes() for value in tensors(one)] for one in (state, later))
+    assert before == after
+    assert torch.equal(stream(separator, x, 77), stream(separator, x))
+
+
+@pytest.mark.parametrize("latency", [None, 0.016, 0.025, 0.05, 0.1, 0.5])
+def test_frames_reconstruct_within_the_stated_latency(latency):
+    separator = OnlineSeparator(RATE, latency=latency, model=lambda Y, X, own: (X, own))
+    x = noise(2, 6000).diff()
+    assert separator.latency <= (latency or 0.128) * RATE
+    assert (stream(separator, x) - x)[:, 1024:-1024].abs().max() < 0.02
+
+
+@pytest.mark.parametrize(("n_fft", "latency"), [(6144, 768), (5120, 705), (1792, 256), (16, 256)])
+def test_windows_are_bounded_at_any_rate(n_fft, latency):
+    analysis, synthesis, step = window_pair(n_fft, n_fft // 4, latency)
+    sums = (analysis[-len(synthesis) :] * synthesis).view(-1, step).sum(0)
+    torch.testing.assert_close(sums, torch.ones(step))
+    assert len(synthesis) <= latency and synthesis.max() * analysis.max() < 1.5
 
 
 @pytest.mark.parametrize("reference", [0, 1])
-def test_outputs_sum_to_the_reference_after_the_stated_latency(talkers, reference):
-    x = mixture(talkers)[:, :RATE]
-    separator = OnlineSeparator(RATE, reference=reference)
-    error = separator(x)[0].sum(0)[separator.latency :] - x[reference, : -separator.latency]
-    assert error.std() < 0.02 * x.std()
+def test_outputs_sound_like_the_reference(talkers, reference):
+    y = stream(OnlineSeparator(RATE, reference=reference, **KNOWN), mixture(talkers)[:, : 4 * RATE])
+    errors = (talkers[..., RATE : 4 * RATE] - y[:, None, RATE:]).square().mean((0, 2))
+    assert errors[reference] < min(0.25 * talkers.var(), errors[1 - reference])
+
+
+def test_separates_at_16_ms(talkers):
+    y = stream(OnlineSeparator(RATE, latency=0.016, **KNOWN), mixture(talkers)[:, : 5 * RATE])
+    value, order = sir(y, talkers, 2, 5)
+    assert value > 8 and order == [0, 1]
+
+
+def test_directions_help_within_the_first_second(talkers):
+    value, order = sir(stream(OnlineSeparator(RATE, **KNOWN), mixture(talkers)[:, :RATE]), talkers, 0, 1)
+    assert value > 6 and order == [0, 1]
+
+
+def test_turns_keep_their_outputs_and_are_reported_and_noise_takes_none():
+    turns = torch.tensor([-1, 0, 0, 1, 1, -1, -1, 0, 1])
+    speaking = (turns == torch.arange(2)[:, None]).repeat_interleave(RATE, 1)
+    parts = images([55, 125], SPEECH[:, : 9 * RATE] * speaking.numpy())
+    x = parts.sum(0) + 0.1 * parts.std() * noise(2, 9 * RATE)
+    separator, state, pieces, activity = OnlineSeparator(RATE, 3, mic_positions=LINE[:2]), None, [], []
+    for block in x.split(RATE // 10, -1):
+        y, state = separator(block, state)
+        pieces.append(y)
+        activity.append(state.activity)
+    y = torch.cat([*pieces, separator.flush(state)], -1)[:, separator.latency :]
+    levels = y.unflatten(1, (9, RATE))[..., RATE // 3 :].square().mean(-1)
+    activity = torch.stack(activity, 1).unflatten(1, (9, 10))[..., 3:].mean(-1)
+    for second, talker in ((2, 0), (4, 1), (7, 0), (8, 1)):
+        assert levels[talker, second] > 30 * levels[1 - talker, second]
+        assert activity[talker, second] > 0.5 > activity[1 - talker, second]
+    assert levels[:, 6].max() < 0.1 * x[0, 6 * RATE : 7 * RATE].var() and activity[:, 6].max() < 0.5
+    places = separator.locate(state)
+    assert (places[:2] - torch.tensor([55, 125])).abs().max() < 10
+    assert places[2].isnan() and levels[2].max() < 1e-4 * levels.max()
+
+
+def test_directions_may_change_between_blocks(talkers):
+    separator, x = OnlineSeparator(RATE, **KNOWN), mixture(talkers)
+    first, state = separator(x[:, : 3 * RATE])
+    second, state = separator(x[:, 3 * RATE : 4 * RATE], state, azimuths=[125, 55])
+    third, state = separator(x[:, 4 * RATE : 7 * RATE], state)
+    y = torch.cat([first, second, third], -1)[:, separator.latency :]
+    value, order = sir(y, talkers, 4, 6)
+    assert sir(y, talkers, 1, 3)[1] == [0, 1] and order == [1, 0] and value > 10
+    assert separator.locate(state).tolist() == [125, 55]
+
+
+def test_separates_a_panned_mix():
+    parts = torch.tensor(SPEECH[:, None, : 6 * RATE] * np.array([[1, 0.3], [0.4, 1]])[..., None]).float()
+    assert sir(stream(OnlineSeparator(RATE), mixture(parts)), parts, 3)[0] > 12
+
+
+@pytest.mark.parametrize("fault", ["offset", "knock", "dies", "returns", "reference drops out"])
+def test_a_mishap_does_no_lasting_harm(fault):
+    parts = images([55, 125], SPEECH[:, : 9 * RATE], channels=3)
+    x, separator = mixture(parts), OnlineSeparator(RATE, 2)
+    clean = stream(separator, x[:2] if fault == "dies" else x)
+    if fault == "offset":
+        x += 30 * x.std()
+    elif fault == "knock":
+        x[1, 3 * RATE : 3 * RATE + 400] += 1000 * x.std() * noise(400)
+    else:
+        channel, start, stop = {"dies": (2, 3, 9), "returns": (2, 0, 3), "reference drops out": (0, 2, 4)}[fault]
+        x[channel, start * RATE : stop * RATE] = 0
+    (value, order), (expected, expected_order) = sir(stream(separator, x), parts, 6), sir(clean, parts, 6)
+    assert value > expected - 3 and order == expected_order
+
+
+def test_dereverberation_brings_a_talker_nearer_to_the_dry_voice():
+    x = mixture(images([55], SPEECH[:1, : 8 * RATE], channels=3, rt60=0.7))
+    dry, scores = torch.tensor(SPEECH[:1, 4 * RATE : 8 * RATE]).float(), []
+    for dereverberate in (False, True):
+        y = stream(OnlineSeparator(RATE, 1, dereverberate=dereverberate), x)
+        scores.append(fast_bss_eval.sdr(dry, y[:, 4 * RATE :]))
+    assert scores[1] > scores[0] + 1
+
+
+def test_a_model_keeps_its_state_in_the_streams_and_learns(talkers):
+    class Fade(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, Y, X, frames):
+            frames = 1 + (frames or 0)
+            return Y * self.gain * (frames <= 8), frames
+
+    separator, x = OnlineSeparator(RATE, model=Fade(), **KNOWN), mixture(talkers)[:, :4096]
+    y, state = separator(x)
+    assert state.model == 16 and not y[:, 3072:].any()
+    torch.testing.assert_close(y[:, :2048], OnlineSeparator(RATE, **KNOWN)(x)[0][:, :2048])
+    y.square().sum().backward()
+    (gain,) = separator.parameters()
+    torch.testing.assert_close(gain.grad, 2 * y.square().sum())
+    assert state.overlap.requires_grad and not state.detach().overlap.requires_grad
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", ["steered_match", "angular_distance", "track", "wiener_rows"])
+def test_kernels_follow_their_specifications(name, dtype):
+    U, A, roots = (torch.view_as_complex(noise(2, *shape, 37, 2).to(dtype)) for shape in ((3, 2), (4, 3), (4, 3, 5)))
+    V, weights = torch.einsum("bnikf,bnjkf->bnijf", roots, roots.conj()), noise(2, 4, 37).to(dtype).exp()
+    live = torch.tensor([[1, 1, 1], [1, 0, 1]], dtype=dtype)
+    U = U * live[..., None, None]
+    inputs = {
+        "steered_match": (U, A, V[:, 0], live, 0.01),
+        "angular_distance": (U[:, :, 0], V, live, 0.01),
+        "track": (U[:, :, 0], A, V, weights, weights[..., :3]),
+        "wiener_rows": (V, weights, live, torch.tensor([1, 2]), 0.01),
+    }[name]
+    with use_backend("numba"):
+        found = getattr(ops, name)(*inputs)
+    torch.testing.assert_close(found, getattr(tracking, name)(*inputs), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(("seconds", "hiss"), [(2, 0), (20, 3e-3)])
@@ -100,7 +238,10 @@ def test_a_pause_costs_nothing(talkers, seconds, hiss):
 
 def test_follows_a_talker_who_moves(talkers):
     moved = torch.cat([talkers[..., : 5 * RATE], images([55, 95])[..., 5 * RATE :]], -1)
-    y = stream(OnlineSeparator(RATE, memory=1.5), mixture(moved))
+    separator = OnlineSeparator(RATE, memory=1.5, mic_positions=LINE[:2])
+    y, state = separator(mixture(moved))
+    y, moved = y[:, separator.latency :], moved[..., : -separator.latency]
+    assert (separator.locate(state).sort().values - torch.tensor([55, 95])).abs().max() < 8
     (after, order), (_, order_before) = sir(y, moved, 10), sir(y, moved, 3, 5)
     assert after > max(12, sir(y, moved, 5, 6)[0] + 3)
     assert order == order_before
@@ -131,6 +272,11 @@ def test_works_round_an_unusable_channel(talkers, fault):
     assert sir(y, talkers, 5, 8)[0] > 12
 
 
+def test_the_gradient_with_directions_is_exact(talkers):
+    x, separator = mixture(talkers)[:, RATE : RATE + 400].double(), OnlineSeparator(RATE, n_fft=64, **KNOWN)
+    assert torch.autograd.gradcheck(lambda x: separator(x)[0], x.requires_grad_(), eps=1e-8, fast_mode=True)
+
+
 def test_batch_and_level_change_nothing(talkers):
     x = mixture(talkers)[:, RATE : 3 * RATE]
     gains = torch.tensor([1e-8, 1, 1e8, 0])[:, None, None]
@@ -140,7 +286,8 @@ def test_batch_and_level_change_nothing(talkers):
 
 
 @pytest.mark.parametrize("fault", ["constant", "tone", "one source", "bang", "dead"])
-def test_bad_days_stay_finite_for_many_memories(fault):
+@pytest.mark.parametrize("dereverberate", [False, True])
+def test_bad_days_stay_finite_for_many_memories(fault, dereverberate):
     x = noise(3, 8000)
     x = {
         "constant": 0 * x + 1,
@@ -149,15 +296,16 @@ def test_bad_days_stay_finite_for_many_memories(fault):
         "bang": x * torch.where(torch.arange(8000) // 100 == 40, 1e6, 1e-6),
         "dead": x * torch.tensor([[0], [1], [0]]),
     }[fault]
-    y = stream(OnlineSeparator(RATE, n_fft=64, memory=0.02), x)
+    y = stream(OnlineSeparator(RATE, n_fft=64, memory=0.02, dereverberate=dereverberate), x)
     assert y.abs().max() < 30 * x.abs().max()
 
 
-def test_back_ends_agree_and_gradients_are_finite():
-    separator = OnlineSeparator(RATE, n_fft=32, memory=0.05, mic_positions=LINE[:2], azimuths=[60, 120])
+@pytest.mark.parametrize("options", [KNOWN, {"n_sources": 3, "dereverberate": True, **KNOWN}])
+def test_back_ends_agree_and_gradients_are_finite(options):
+    separator = OnlineSeparator(RATE, n_fft=32, memory=0.05, **options)
     x = torch.cat([torch.zeros(2, 40), noise(2, 200)], -1).requires_grad_()
     y = separator(x)[0]
-    with use_backend("numba"):
+    with use_backend("reference"):
         torch.testing.assert_close(y, separator(x.detach())[0], atol=1e-3, rtol=1e-3)
     y.square().sum().backward()
     assert x.grad.isfinite().all() and x.grad.any()
@@ -169,10 +317,16 @@ def test_errors_name_the_cause():
     for block, message in [(noise(2, 9) / 0, "infinite"), (noise(3, 9), "leading axes"), (noise(160, 2), "axes")]:
         with pytest.raises(ValueError, match=message):
             separator(block, state)
+    with pytest.raises(ValueError, match="number of azimuths"):
+        OnlineSeparator(RATE, **KNOWN)(noise(2, 9), azimuths=[1, 2, 3])
+    with pytest.raises(ValueError, match="model must return"):
+        OnlineSeparator(RATE, model=lambda Y, X, own: (Y[:, :1], own))(noise(2, 300))
     for options, message in [
         ({"azimuths": [10]}, "mic_positions"),
         ({"mic_positions": LINE}, "3 microphone positions"),
-        ({"n_sources": 3}, "n_sources"),
+        ({"n_sources": 17}, "n_sources"),
+        ({"latency": 16}, "seconds"),
+        ({"latency": 0.001}, "0.016"),
         ({"reference": 2}, "reference"),
         ({"memory": 0}, "memory"),
     ]:

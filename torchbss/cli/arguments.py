@@ -24,6 +24,8 @@ PASSED_ON = {
     "scenes": PassedOn("torchbss.experiments.export", "write a sweep's scenes as a dataset"),
     "score": PassedOn("torchbss.experiments.scoring", "score separated files against their references"),
 }
+UNITS = ("m", "cm", "mm", "in")
+SAMPLE_FORMATS = {"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}
 EXAMPLES = """examples:
   torchbss separate meeting.wav -o out
   torchbss separate left.wav right.wav -o out
@@ -71,7 +73,7 @@ def parser() -> ArgumentParser:
         help="microphone positions: a YAML, JSON or CSV file, line:COUNT:SPACING or circle:COUNT:RADIUS; "
         "each output's direction is then reported",
     )
-    add("--unit", choices=("m", "cm", "mm", "in"), help="of the array's lengths that state none (default: m)")
+    add("--unit", choices=UNITS, help="of the array's lengths that state none (default: m)")
     add(
         "--azimuths",
         metavar="DEGREES",
@@ -87,6 +89,8 @@ def parser() -> ArgumentParser:
     add("--plot", action="store_true", help="draw spectrograms and directions in NAME_plot.png")
     add("--overwrite", action="store_true", help="replace what an earlier run made from the same input")
 
+    _add_stream(commands)
+
     about = "simulate a room with two talkers, separate them and score the result"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("-o", "--output", type=Path, default=Path("demo"), metavar="FOLDER", help="default: demo")
@@ -96,6 +100,22 @@ def parser() -> ArgumentParser:
     for name, passed_on in PASSED_ON.items():
         commands.add_parser(name, help=passed_on.help)
     return main
+
+
+def _add_stream(commands: Any) -> None:
+    about = "separate raw PCM on standard input as it comes, and write one channel a talker on standard output"
+    add = commands.add_parser("stream", help=about, description=about).add_argument
+    add("-r", "--rate", required=True, type=int, metavar="HZ", help="the sample rate")
+    add("-c", "--channels", required=True, type=int, metavar="N", help="how many channels the input interleaves")
+    add("-f", "--format", dest="sample_format", choices=SAMPLE_FORMATS, default="s16le", help="default: s16le")
+    add("-n", "--sources", dest="n_sources", type=int, metavar="N", help="default: one an azimuth, else one a channel")
+    add("--latency", type=float, metavar="SECONDS", help="down to 0.016 (default: 0.128)")
+    add("--array", help="microphone positions, as for separate")
+    add("--unit", choices=UNITS, help="of the array's lengths that state none (default: m)")
+    add(
+        "--azimuths", metavar="DEGREES", help="channel i is the talker at azimuth i (needs --array)", **_list_of(_angle)
+    )
+    add("--dereverberate", action="store_true", help="also remove the room's late echoes")
 
 
 def _list_of(convert: Callable[[str], list]) -> dict[str, Any]:

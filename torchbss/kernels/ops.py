@@ -119,7 +119,10 @@ steer_from_past = operator(prediction.steer_from_past, _steer_from_past_backward
 steer_from_past_backward = operator(
     prediction.steer_from_past_backward, fake=lambda *inputs: tuple(map(torch.empty_like, inputs[:3]))
 )
+steered_match = operator(tracking.steered_match)
+angular_distance = operator(tracking.angular_distance)
 track = operator(tracking.track)
+wiener_rows = operator(tracking.wiener_rows)
 cluster = operator(spatial.cluster, _replayed_on_kernels(spatial.cluster_on))
 gaussian_statistics = operator(spatial.gaussian_statistics, _replayed_on_kernels(spatial.gaussian_statistics_on))
 gaussian_filter = operator(spatial.gaussian_filter, _replayed_on_kernels(spatial.gaussian_filter_on))

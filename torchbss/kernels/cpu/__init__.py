@@ -9,5 +9,5 @@ from torchbss.kernels.cpu.past_backward import steer_from_past_backward
 from torchbss.kernels.cpu.priors import map_update, prior_scores, prior_terms
 from torchbss.kernels.cpu.regression import prediction_error, regress_on_past
 from torchbss.kernels.cpu.spatial import cluster, covariance_step, gaussian_filter, gaussian_statistics
-from torchbss.kernels.cpu.tracking import track
+from torchbss.kernels.cpu.tracking import angular_distance, steered_match, track, wiener_rows
 from torchbss.kernels.cpu.updates import covariance, update
