@@ -19,4 +19,4 @@ hydra:
     params:
       n_sources: 2,3
       room.rt60: 0.15,0.3
-      method: fdica_unrepaired,fdica,map_ica_paper,map_ica
+      method: fdica_unrepaired,fdica,map_ica_paper,map_ica_unaligned,map_ica

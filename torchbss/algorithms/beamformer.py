@@ -134,10 +134,8 @@ class Beamformer(SpectralSeparator):
         masks = masks.to(valid)
         if self.kind == "wpd":
             return self._convolutional(X, masks, valid, steering)
-        sums = self._sums(X, torch.cat([masks, valid.expand(-1, -1, X.shape[2], -1)], 1))
-        filters, apply = self._filters(
-            sums[:, :, :-1], sums[:, :, -1:] - sums[:, :, :-1], sums[:, :, -1:], steering, len(X)
-        )
+        target, total = self._sums(X, masks), self._sums(X, valid)
+        filters, apply = self._filters(target, total - target, total, steering, len(X))
         return Solution(apply(X), None if self.window else filters, apply=apply)
 
     def _convolutional(self, X: Tensor, masks: Tensor, valid: Tensor, steering: Tensor | None) -> Solution:

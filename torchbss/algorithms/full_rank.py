@@ -14,7 +14,7 @@ from torchbss.core.devices import is_surely_zero
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.rules import abs2
-from torchbss.kernels.spatial import SILENCE, identity_like
+from torchbss.kernels.spatial import SILENCE, identity_like, trace
 from torchbss.parts.covariance_priors import SectorCovariances
 from torchbss.parts.models import mean_over_frames
 from torchbss.parts.noise import noise_floor
@@ -119,16 +119,14 @@ class FullRank(SpectralSeparator):
         count: int | None,
         sectors: SectorCovariances | None,
     ) -> Tensor:
-        clusters = CACGMM(n_sources=count, noise=True, tied_bins=max(X.shape[2] // 32, 1), reference=self.reference)
-        if sectors is None or self.prior.azimuths is None:  # type: ignore[union-attr]
-            clusters.tied_bins = None
-            return clusters(X, lengths)
-        V = mixture.whitened((sectors.log_weights.softmax(-1)[:, None, :, :, None, None] * sectors.means).sum(3))
-        V, ones = V * (V.shape[-1] / V.diagonal(0, -2, -1).real.sum(-1))[..., None, None], mixture.mask.mT
-        masks = ops.cluster(
-            mixture.frame_major, V, torch.ones_like(V[..., 0, 0].real), ones.expand(-1, V.shape[2], -1, -1), 1
-        )[0]
-        return clusters(X, lengths, masks=masks.mT)
+        """The first sources. Given directions are their classes' first covariances, and so also fix their order."""
+        options: dict[str, Any] = {"n_sources": count, "noise": True, "reference": self.reference}
+        if sectors is None or self.prior is None or self.prior.azimuths is None:
+            return CACGMM(**options)(X, lengths)
+        V = mixture.whitened(sectors.averaged(sectors.log_weights.softmax(-1)))
+        V, always = V / trace(V), mixture.mask.mT.expand(-1, V.shape[2], -1, -1)
+        masks = ops.cluster(mixture.frame_major, V, torch.ones_like(V[..., 0, 0].real), always, 1)[0]
+        return CACGMM(tied_bins=max(X.shape[2] // 32, 1), **options)(X, lengths, masks=masks.mT)
 
     def _fit(
         self,
@@ -145,7 +143,11 @@ class FullRank(SpectralSeparator):
             mean = fixed
             if mean is None and sectors is not None:
                 mean = torch.cat(
-                    [mixture.whitened(sectors.mean(mixture.at_microphones(R[:, :, :-1]))), R[:, :, -1:]], 2
+                    [
+                        mixture.whitened(sectors.averaged(sectors.posterior(mixture.at_microphones(R[:, :, :-1])))),
+                        R[:, :, -1:],
+                    ],
+                    2,
                 )
             return R if mean is None else R + share * (mean * (mixture.power_of(R) / mixture.power_of(mean)) - R)
 

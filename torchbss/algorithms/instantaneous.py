@@ -92,6 +92,7 @@ class ICA(nn.Module):
     def _by_loop(self, x: Tensor, lengths: Any, start: Any = None, **inputs: Any) -> Solution:
         X = x[..., None, :].to(torch.promote_types(x.dtype, torch.complex64))
         found = self.loop.solve(X, lengths, start=_one_bin(start) if isinstance(start, Tensor) else start, **inputs)
+        assert found.filters is not None
         history = None if found.history is None else found.history.squeeze(-3)
         solution = Solution(found.sources.squeeze(-2), found.filters.squeeze(-3), history, found.costs)
         return solution if x.is_complex() else solution.map(torch.real)

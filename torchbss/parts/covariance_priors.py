@@ -44,6 +44,6 @@ class SectorCovariances:
         costs = (R.shape[-1] * fits.log() + self.volumes).mean(1)
         return (self.log_weights - INDEPENDENT_BINS * costs).softmax(-1)
 
-    def mean(self, R: Tensor) -> Tensor:
-        """The prior's mean under that posterior, shaped like ``R``."""
-        return (self.posterior(R)[:, None, :, :, None, None] * self.means).sum(3)
+    def averaged(self, shares: Tensor) -> Tensor:
+        """The sectors' covariances, ``(B, F, N, M, M)``, weighted by ``(B, N, S)``."""
+        return (shares[:, None, :, :, None, None] * self.means).sum(3)

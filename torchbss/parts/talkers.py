@@ -31,6 +31,7 @@ SALIENT = 5.0  # times the noise floor
 FULL_FRAME = 10.0  # salient bins; a bang has far more than a vowel, and must not count for more
 NEAR = 0.35  # radians from an expected direction
 POINT_WEIGHT, BAND_WEIGHT = 6.0, 16.0  # of the matches, in the first masks
+LEAST_FIT = 0.2  # of a band, over what chance gives
 PAUSE = 0.25  # of the mean frame's evidence
 SMALL = 1e-12
 
@@ -139,7 +140,10 @@ def find_talkers(
         matches = from_blocks(ops.power(rows, to_blocks(X, block, -1), False), batch, frames, -1)
     matches, weights, width = matches / matcher.sizes, levels.emphasised(above), max(round(BAND / spacing), 1)
     evidence = (matches - 1 / channels) * weights
-    nearby = spread((band_means(evidence.mT, width) / (band_means(weights.mT, width) + 0.02)), width, bins).mT
+    nearby = band_means(evidence.mT, width) / (band_means(weights.mT, width) + 0.02)
+    # A band that fits no talker better than chance would is a sound from elsewhere.
+    above = above * spread((8 * (channels * nearby.amax(1, keepdim=True) - LEAST_FIT)).sigmoid(), width, bins).mT
+    nearby = spread(nearby, width, bins).mT
     shares = torch.add(POINT_WEIGHT * matches, nearby, alpha=BAND_WEIGHT).softmax(1)
     voiced = ((levels.hertz > LOWEST_SPEECH) & (levels.hertz < HIGHEST_VOICED)).to(mask)
     presence = _presence((voiced @ evidence).relu().amax(1, keepdim=True), mask[:, 0])

@@ -130,13 +130,13 @@ def _cluster(setting: Setting, n_iter: int = 6) -> Stages:
     return {"cluster": spatial_stages.Cluster(n_fft, n_fft // 2, whole_number("n_iter", n_iter, 1))}
 
 
-def blind(setting: Setting, n_iter: int = 5, backward_iterations: int | None = None) -> Stages:
+def blind(setting: Setting, n_iter: int = 15, backward_iterations: int | None = None) -> Stages:
     middle, long = partial(_middle_frame, setting.n_fft), partial(_long_frame, setting.n_fft)
-    iterations = whole_number("n_iter", n_iter, 0)
+    iterations = whole_number("n_iter", n_iter, 0), -(-n_iter // 3)
     return _cluster(setting) | {
         "demix": spatial_stages.DemixAndAlign(middle, None, iterations, "laplace", backward_iterations),
-        "refit": spatial_stages.Demix(long, setting.hop, 4, "bands", backward_iterations),
-        "wiener": spatial_stages.Wiener(middle, None, n_iter=2, block_seconds=2.0),
+        "refit": spatial_stages.Demix(long, setting.hop, (8, 4), "bands", backward_iterations),
+        "wiener": spatial_stages.Wiener(middle, None, n_iter=(4, 2), block_seconds=2.0),
     }
 
 
@@ -147,7 +147,7 @@ def cacgmm(setting: Setting, n_iter: int = 9) -> Stages:
 
 def full_rank(setting: Setting, n_iter: int = 5) -> Stages:
     frame = setting.n_fft or partial(_middle_frame, None)
-    wiener = spatial_stages.Wiener(frame, setting.hop, whole_number("n_iter", n_iter, 0), block_seconds=2.0)
+    wiener = spatial_stages.Wiener(frame, setting.hop, (whole_number("n_iter", n_iter, 0),) * 2, block_seconds=2.0)
     return _cluster(setting) | {"wiener": wiener}
 
 

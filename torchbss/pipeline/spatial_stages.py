@@ -30,7 +30,7 @@ from torchbss.pipeline.state import Context, Estimate
 LOW_HERTZ = 1000.0  # under which bins are also started blindly
 AIMS = 4.0  # degrees between the steering vectors that are tried on each side of a given azimuth
 AGREEMENT, AGREEMENT_BINS = 0.02, 64  # the relative error under which the earlier estimate is the better one
-FEWEST_FRAMES, FEW_FRAMES = 28, 64  # from which a demixing matrix is learned; under which a prior counts for more
+FEWEST_FRAMES, FEW_FRAMES = 28, 64  # from which a demixing matrix is learned; under which a prior is used
 
 
 class Cluster(SpectralStage):
@@ -71,10 +71,12 @@ class Demix(SpectralStage):
     """ICA with a source ``model`` that starts from the sources so far, with one more output for the noise if it can.
 
     A linear filter needs a microphone for each talker, enough frames, and talkers who keep still. Otherwise nothing
-    changes.
+    changes. ``n_iter`` holds the iterations without spare microphones, and with them.
     """
 
-    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int, model: str, backward_iterations: int | None) -> None:
+    def __init__(
+        self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], model: str, backward_iterations: int | None
+    ) -> None:
         super().__init__(n_fft, hop)
         self.n_iter, self.model, self.backward_iterations = n_iter, model, backward_iterations
 
@@ -88,7 +90,9 @@ class Demix(SpectralStage):
 
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The demixing matrix, and its outputs."""
-        found = self.method(self.n_iter, guide.shape[1], context).solve(X, frames, guide=guide)
+        found = self.method(self.n_iter[guide.shape[1] < X.shape[1]], guide.shape[1], context).solve(
+            X, frames, guide=guide
+        )
         return found.filters, found.sources  # type: ignore[return-value]
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
@@ -122,7 +126,7 @@ class DemixAndAlign(Demix):
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         (W, Y), mask = super().demixed(X, frames, guide, context), frame_mask(X, frames)[1]
         low = min(int(LOW_HERTZ / context.sample_rate * 2 * (X.shape[2] - 1)) + 1, X.shape[2])
-        blind = self.method(3 * self.n_iter, guide.shape[1], context).solve(X[:, :, :low], frames)
+        blind = self.method(self.n_iter[0], guide.shape[1], context).solve(X[:, :, :low], frames)
         with gradients(False):
             is_better = _dependence(blind.sources, mask) < _dependence(Y[:, :, :low], mask)
         W = torch.cat([torch.where(is_better[..., None, None], blind.filters, W[:, :low]), W[:, low:]], 1)  # type: ignore[arg-type]
@@ -140,21 +144,21 @@ def _dependence(Y: Tensor, mask: Tensor) -> Tensor:
 
 
 class Wiener(SpectralStage):
-    """:class:`~torchbss.FullRank` from the sources so far. With the array known, its prior is each talker's plane wave
-    in a diffuse field.
+    """:class:`~torchbss.FullRank` from the sources so far. For a short clip from a known array, its prior is each
+    talker's plane wave in a diffuse field.
 
     Its frames cut off the longest echoes, which a demixing matrix on longer frames has dealt with. So if that had no
     spare microphone, its outputs take the microphones' place. Otherwise the earlier estimate stands in the bands
-    that change little.
+    that change little. ``n_iter`` is as in :class:`Demix`.
     """
 
-    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int, block_seconds: float) -> None:
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], block_seconds: float) -> None:
         super().__init__(n_fft, hop)
         self.n_iter, self.block_seconds = n_iter, block_seconds
 
-    def plan(self, context: Context) -> tuple[int, float]:
-        """The frame, and the prior's weight: a real room is no diffuse field, so given enough frames it does harm."""
-        return self.frame(context), 8.0 if self.frame_count(context) < FEW_FRAMES else 1.0
+    def plan(self, context: Context) -> tuple[int, bool]:
+        """The frame, and whether a prior helps: a real room is no diffuse field, and enough frames know better."""
+        return self.frame(context), self.frame_count(context) < FEW_FRAMES
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform, count, moving = self.transform(estimate, context), context.n_sources, estimate.moving
@@ -173,15 +177,18 @@ class Wiener(SpectralStage):
         X, guide = spectra(estimate.mixture, estimate.sources)
         block = round(self.block_seconds * context.sample_rate / stft.hop_length(transform.n_fft, transform.hop))
         method = FullRank(
-            self.n_iter, count, block=max(block, 1), reference=context.reference, prior_weight=self.plan(context)[1]
+            self.n_iter[count < context.n_channels],
+            count,
+            block=max(block, 1),
+            reference=context.reference,
+            prior_weight=8.0,
         )
-        means = None if cascade else _prior_means(estimate, context, X)
+        means = _prior_means(estimate, context, X) if self.plan(context)[1] and not cascade else None
         found = method.solve(X, transform.frames, guide=guide, covariances=means, moving=moving)
         change = found.sources - guide
         error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, found.sources))
-        weight = spread(error / (error + (0 if cascade else AGREEMENT) * level + 1e-12), AGREEMENT_BINS, X.shape[2])[
-            ..., None
-        ]
+        weight = error / (error + (0 if cascade else AGREEMENT) * level + 1e-12)
+        weight = spread(weight, AGREEMENT_BINS, X.shape[2])[..., None]
         before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
 
         def whole(x: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from torchbss.kernels.cpu.memory import flat, load, registers, stack, store
 from torchbss.kernels.cpu.threads import share
 from torchbss.kernels.spatial import ANGULAR_LOADING, GAUSSIAN_LOADING, LEAST_COUNT, LEAST_ODDS, SILENCE
 
+HELD = 4096  # vectors of the signal that are copied together: in place, each frame lies on another page
+
 # A constant that ``launch`` replaces.
 M = 0
 
@@ -68,10 +70,13 @@ def _cluster(team: Any, X: Any, old: Any, old_counts: Any, activity: Any, result
     V, A, x, pivots = stack(zero, (N, M, M)), stack(zero, (M, M)), registers(zero, (M,)), registers(none, (M,))
     P, sums, products = stack(none, (N, M * M)), stack(none, (N, M * M)), stack(none, (TILE, M * M))
     q, priors, counts, odds = stack(none, (TILE, N)), stack(none, (N,)), stack(none, (N,)), stack(none, (N,))
+    held = stack(zero, (min(X.shape[2], HELD // M) if n_iter > 1 else 0, M))
     while True:
         b, f, stop = next_bins(team, old)
         if b >= len(X):
             return
+        for t in range(len(held)):
+            load_frame(held[t], X, b, t, f, M)
         gather(flat(V), old[b], f, stop)
         gather(counts, old_counts[b], f, stop)
         for iteration in range(n_iter):
@@ -81,8 +86,11 @@ def _cluster(team: Any, X: Any, old: Any, old_counts: Any, activity: Any, result
             clear(flat(sums))
             for start in range(0, X.shape[2], TILE):
                 for v in range(TILE):
-                    load_frame(x, X, b, start + v, f, M)
-                    pack_outer(products, v, x)
+                    if start + v < len(held):
+                        pack_outer(products, v, held[start + v])
+                    else:
+                        load_frame(x, X, b, start + v, f, M)
+                        pack_outer(products, v, x)
                 traces(q, P, products)
                 for v in range(min(TILE, X.shape[2] - start)):
                     t = start + v
