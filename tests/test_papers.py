@@ -23,6 +23,7 @@ def test_the_scaled_gradient_ignores_a_level_at_which_the_unscaled_one_diverges(
 def test_repair_and_the_prior_both_beat_unrepaired_ica(tmp_path):
     sir = summary("map_ica", tmp_path, ["scores.png"]).groupby("method").sir.mean()
     assert min(sir["fdica"], sir["map_ica"]) > sir["fdica_unrepaired"] + 5
+    assert sir["map_ica"] > sir["map_ica_unaligned"]
     assert sir["map_ica"] > sir["map_ica_paper"] > sir["fdica_unrepaired"]
 
 

@@ -158,3 +158,9 @@ def test_an_exported_layer_loads_and_agrees(method):
     layer = torchbss.Separator(RATE, method=method()).eval()
     torch.export.save(torch.export.export(layer, (x,)), file)
     assert_near(torch.export.load(io.BytesIO(file.getvalue())).module()(other), layer(other), 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_onnx_is_refused_in_one_line():
+    with pytest.raises(ValueError, match="cannot be exported to ONNX"):
+        torch.onnx.export(torchbss.Separator(RATE), (waveforms(),), io.BytesIO(), dynamo=False)

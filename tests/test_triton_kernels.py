@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchbss
-from torchbss.kernels import ops, reference
+from torchbss.kernels import ops, reference, spatial
 from torchbss.kernels.rules import RULES
 
 pytest.importorskip("triton")
@@ -236,3 +236,17 @@ def test_every_kernel_builds_with_no_spill_and_no_tensor_core(architecture, chan
     assert done.returncode == 0, done.stdout + done.stderr
     sources = "".join(path.read_text() for path in (ROOT / "torchbss/kernels/cuda").glob("*.py"))
     assert set(re.findall(r"@kernel\ndef (\w+)", sources)) == set(re.findall(r" (_\w+)", done.stdout))
+
+
+def test_spatial_mixtures_run_on_the_simpler_kernels():
+    problem = Problem(2, 3, batch=1, bins=2)
+    X, R, variances = problem.X.mT, problem.hermitian(1, 2, 3), problem.positive(1, 3, problem.T, 2)
+    for name, *inputs in [
+        ("cluster", X, R, problem.positive(1, 2, 3), variances, 2),
+        ("gaussian_statistics", X, R, variances),
+        ("gaussian_filter", X, R, variances, problem.W),
+        ("covariance_step", R, R.flip(1), R.flip(2)),
+    ]:
+        with torchbss.use_backend("triton"):
+            found = getattr(ops, name)(*inputs)
+        torch.testing.assert_close(found, getattr(spatial, name)(*inputs))

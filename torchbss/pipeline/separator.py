@@ -1,5 +1,6 @@
 """The waveform-in, waveform-out layer, which every interface builds."""
 
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -78,6 +79,8 @@ class Separator(nn.Module):
         """
         if torch.compiler.is_dynamo_compiling():  # it has no code for complex numbers, and the kernels are fused
             return torch.compiler.disable(Separator.forward)(self, x, lengths, device=device, **inputs)
+        if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
+            raise ValueError("a Separator cannot be exported to ONNX, which has no complex tensors: use torch.export")
         x = as_waveform(x)
         y = self._driver(x, lengths, device, inputs)(x.reshape(1, -1, *x.shape[-2:]))
         return y.reshape(x.shape[:-2] + y.shape[2:])
