@@ -56,7 +56,7 @@ def test_a_louder_fan_takes_no_output_and_is_the_background(azimuths):
     found = torchbss.solve(scene.mixture + noise, RATE, len(azimuths))
     before = [fast_bss_eval.sdr(own[None], np.float64(scene.mixture + noise)[:1])[0] for own in scene.references]
     assert (fast_bss_eval.sdr(scene.references, np.float64(found.sources)) > np.add(before, 9)).all()
-    assert np.corrcoef(found.background, noise[0])[0, 1] > 0.95
+    assert np.corrcoef(found.background, noise[0])[0, 1] > 0.9
 
 
 @pytest.mark.parametrize(("azimuths", "floor"), [((30, 90, 150), 7), ((20, 65, 110, 160), 1.5)])

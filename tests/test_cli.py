@@ -21,7 +21,7 @@ from torchbss.data import demo_speech
 from torchbss.experiments.metrics import score
 from torchbss.experiments.rooms import simulate_responses
 from torchbss.pipeline.recipe import Stage
-from torchbss.pipeline.stages import Order
+from torchbss.pipeline.spatial_stages import Wiener
 
 RATE, ARRAY, AZIMUTHS = 8000, "line:2:4cm", [50, 125]
 NOISE = np.random.default_rng(0).uniform(-0.5, 0.5, (4, 1000)).astype(np.float32)
@@ -49,7 +49,7 @@ def in_scratch_folder(tmp_path, monkeypatch):
 def instead_of_separating(monkeypatch, action):
     """The recipe's last stage becomes ``action(context)`` and returns the channels; the others do nothing."""
     monkeypatch.setattr(Stage, "around", lambda stage, rest, estimate, context: rest(estimate, context))
-    monkeypatch.setattr(Order, "around", lambda stage, rest, estimate, context: (action(context), estimate)[1])
+    monkeypatch.setattr(Wiener, "around", lambda stage, rest, estimate, context: (action(context), estimate)[1])
 
 
 @pytest.fixture

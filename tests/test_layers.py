@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "torchbss"
-LAYERS = "core stft geometry kernels parts algorithms chunks pipeline api io arrays data plots experiments cli".split()  # noqa: SIM905
+LAYERS = ["core", "stft", "geometry", "kernels", "parts", "algorithms", "chunks", "pipeline", "api", "estimators"]
+LAYERS += ["io", "arrays", "data", "plots", "experiments", "cli"]
 
 
 def imported_layers(source):

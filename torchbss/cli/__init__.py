@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from importlib import import_module
 
 from torchbss.cli.arguments import PASSED_ON, parser
-from torchbss.cli.messages import complain
+from torchbss.io.messages import complain
 
 
 @contextmanager

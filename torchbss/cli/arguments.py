@@ -7,7 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from torchbss.cli.messages import complain
+from torchbss.io.messages import complain
 
 
 class PassedOn(NamedTuple):

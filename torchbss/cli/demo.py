@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
-from torchbss.cli.messages import say
 from torchbss.core.devices import choose_device
 from torchbss.data import SPEECH_RATE
 from torchbss.experiments import demo
 from torchbss.io.audio import drafts, write_rows
+from torchbss.io.messages import say
 from torchbss.plots import overview
 
 

@@ -19,12 +19,12 @@ import torchbss
 from torchbss.arrays import read_array
 from torchbss.chunks import needs_chunks
 from torchbss.cli.jobs import Job, find_jobs, passed_over
-from torchbss.cli.messages import complain, say
 from torchbss.cli.results import Results
 from torchbss.core.channels import DEAD, MAX_CHANNELS
 from torchbss.core.devices import choose_device
 from torchbss.core.options import whole_number
 from torchbss.io.audio import Recording, write_rows
+from torchbss.io.messages import complain, say
 from torchbss.parts.faults import ONE_CHANNEL, SILENT
 from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.separation import Separation

@@ -10,9 +10,9 @@ import torch
 from torchbss.algorithms.online import OnlineSeparator
 from torchbss.arrays import read_array
 from torchbss.cli.arguments import SAMPLE_FORMATS
-from torchbss.cli.messages import complain
 from torchbss.core.channels import MAX_CHANNELS
 from torchbss.core.options import check_sample_rate, whole_number
+from torchbss.io.messages import complain
 
 LONGEST_READ = 0.25  # seconds; a read returns as soon as there is anything
 

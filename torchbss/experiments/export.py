@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from torchbss.cli.messages import say
 from torchbss.experiments import datasets
 from torchbss.experiments.app import CONF
 from torchbss.experiments.config import Sweep
 from torchbss.experiments.files import atomic
 from torchbss.experiments.loading import prepared
 from torchbss.experiments.overrides import describe, quoted, settings
+from torchbss.io.messages import say
 
 
 def write_wav(path: Path, signal: Tensor, sample_rate: int) -> None:

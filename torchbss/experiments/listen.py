@@ -5,13 +5,13 @@ from pathlib import Path
 
 import torch
 
-from torchbss.cli.messages import say
 from torchbss.core.devices import choose_device
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
 from torchbss.experiments.export import write_wav
 from torchbss.experiments.metrics import score
 from torchbss.experiments.overrides import describe
+from torchbss.io.messages import say
 
 
 @torch.no_grad()

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from torchbss.cli.messages import say
 from torchbss.experiments import comparison, figures, store, tables
 from torchbss.experiments.files import atomic, digest
+from torchbss.io.messages import say
 
 PRINTED = ("sdr", "sdr_improvement", "sir", "sir_improvement", "sar", "si_sdr_improvement", "ici")
 Cells = dict[str, dict[str, Any]]

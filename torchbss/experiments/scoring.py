@@ -9,13 +9,13 @@ import pandas as pd
 import torch
 from tqdm import tqdm
 
-from torchbss.cli.messages import complain, say
 from torchbss.core.devices import choose_device
 from torchbss.experiments import measures, store, tables
 from torchbss.experiments.datasets import Dataset, Example, read_together, stacked
 from torchbss.experiments.evaluation import Scorer
 from torchbss.experiments.metrics import usable
 from torchbss.io.audio import audio_files
+from torchbss.io.messages import complain, say
 
 
 def find_outputs(folder: Path, names: list[str]) -> dict[str, list[Path]]:
