@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import torchbss
-from torchbss.kernels import cpu, reference, rules, spatial
+from torchbss.kernels import beamforming, cpu, reference, rules, spatial
 from torchbss.kernels.cpu import threads
 
 BATCH, BINS, FRAMES = 2, 139, 391
@@ -24,7 +24,7 @@ def data(request):
 
 
 def agree(name, *inputs):
-    results = getattr(cpu, name)(*inputs), (vars(reference) | vars(spatial))[name](*inputs)
+    results = getattr(cpu, name)(*inputs), (vars(reference) | vars(spatial) | vars(beamforming))[name](*inputs)
     for found, wanted in zip(*map(tree_leaves, results), strict=True):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
         assert (found - wanted).norm() <= 300 * torch.finfo(wanted.dtype).eps * wanted.norm()
@@ -158,4 +158,6 @@ def test_spatial_mixtures(data, shared_activity):
     agree("cluster", X, R, weights.sum(-1).mT, variances[..., :1] if shared_activity else variances, 2)
     agree("gaussian_statistics", X, R, variances)
     agree("gaussian_filter", X, R, variances, W)
+    agree("covariance_and_total", X.mT, weights)
+    agree("souden", beamforming.covariance_and_total(X.mT, weights), weights[:, : X.shape[1], 0, 0])
     agree("covariance_step", R, R.flip(1), R.flip(2))

@@ -301,6 +301,8 @@ def operator_inputs():
         "gaussian_statistics": (X.mT, V, weights.mT),
         "gaussian_filter": (X.mT, V, weights.mT, W),
         "covariance_step": (V, V.flip(0), V.flip(1)),
+        "covariance_and_total": (X, weights),
+        "souden": (V.cumsum(2), torch.eye(2).long()),
         "assign": (weights[:, :, :3, :3],),
         "regress_on_past": (None, X, weights[:, :1], 2, 1, 0.01),
         "subtract_past": (X.flip(0), V, X, 1),

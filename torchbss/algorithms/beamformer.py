@@ -11,62 +11,53 @@ from torchbss.core.batches import per_item
 from torchbss.core.channels import DEAD, live_reference
 from torchbss.core.options import one_of, optional_count, whole_number
 from torchbss.kernels import ops
+from torchbss.kernels.beamforming import LOADING, SMALL, solved, target_and_rest
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.models import mean_over_frames
 from torchbss.parts.smoothing import from_blocks, to_blocks, with_neighbours
 from torchbss.parts.whitening import channel_power, frame_mask
 
-LOADING = 1e-6  # of a bin's power; it also covers the rounding of total less target
-SMALL = 1e-10
 SQUARINGS = 6  # of a matrix, for its principal eigenvector: an eigensolver's gradient could be NaN
 QUIETEST = 0.02  # of a bin's mean power, which bounds WPD's weights
 
 
-def _column(matrices: Tensor, pick: Tensor) -> Tensor:
-    return (matrices * pick.mT).sum(-1, keepdim=True)
-
-
-def _solved(matrices: Tensor, right: Tensor) -> Tensor:
-    inverse = ops.inverse((matrices + LOADING * identity_like(matrices)).flatten(1, 2)).view(matrices.shape)
-    return inverse @ right
-
-
 def _dot(a: Tensor, b: Tensor) -> Tensor:
-    return (a.conj() * b).sum(-2, keepdim=True)
+    return (a.conj() * b).sum(-1, keepdim=True)
 
 
-def _principal(target: Tensor, rest: Tensor, pick: Tensor) -> tuple[Tensor, Tensor]:
-    """The principal generalised eigenvector ``v``, and ``rest v``, the transfer function, real at the reference."""
-    power = _solved(rest, target)
+def _picked(matrices: Tensor, pick: Tensor) -> Tensor:
+    return (matrices * pick[:, None, None, None]).sum(-1)
+
+
+def _principal(sums: Tensor, pick: Tensor) -> tuple[Tensor, Tensor]:
+    """The principal generalised eigenvector ``v``, and ``N v``, the transfer function, real at the reference."""
+    target, rest = target_and_rest(sums)
+    power = solved(ops, rest, target)
     for _ in range(SQUARINGS):
         power = power / (trace(power).abs() + SMALL)
         power = power @ power
-    v = _column(power, pick)
-    return v, rest @ v + LOADING * v
+    v = _picked(power, pick)
+    return v, (rest * v[..., None, :]).sum(-1)
 
 
-def souden_mvdr(target: Tensor, rest: Tensor, pick: Tensor) -> Tensor:
-    ratio = _solved(rest, target)
-    return _column(ratio, pick) / (trace(ratio).abs() + SMALL)
+def rtf_mvdr(sums: Tensor, pick: Tensor) -> Tensor:
+    v, a = _principal(sums, pick)
+    return (v * _dot(a, pick[:, None, None])).conj() / (_dot(a, v).real + SMALL**2)
 
 
-def rtf_mvdr(target: Tensor, rest: Tensor, pick: Tensor) -> Tensor:
-    v, a = _principal(target, rest, pick)
-    return v * _dot(a, pick) / (_dot(a, v).real + SMALL**2)
+def gev(sums: Tensor, pick: Tensor) -> Tensor:
+    v, a = _principal(sums, pick)
+    return v.conj() * (abs2(a).mean(-1, keepdim=True) + SMALL**3).sqrt() / (_dot(a, v).real + SMALL**2)
 
 
-def gev(target: Tensor, rest: Tensor, pick: Tensor) -> Tensor:
-    v, a = _principal(target, rest, pick)
-    return v * (abs2(a).mean(-2, keepdim=True) + SMALL**3).sqrt() / (_dot(a, v).real + SMALL**2)
+def mwf(sums: Tensor, pick: Tensor) -> Tensor:
+    target, rest = target_and_rest(sums)
+    return solved(ops, target + rest, _picked(target, pick)[..., None])[..., 0].conj_physical()
 
 
-def mwf(target: Tensor, rest: Tensor, pick: Tensor) -> Tensor:
-    return _solved(target + rest, _column(target, pick))
-
-
-# Each maps covariances (B, F, N, M, M), whose sum has a trace of one, and the reference's unit column to columns w.
-KINDS = {"mvdr": souden_mvdr, "mvdr_rtf": rtf_mvdr, "gev": gev, "mwf": mwf, "wpd": souden_mvdr}
+# Each maps the targets' covariances above the total's, and the reference's unit vector, to rows w^H.
+KINDS = {"mvdr": ops.souden, "mvdr_rtf": rtf_mvdr, "gev": gev, "mwf": mwf, "wpd": ops.souden}
 
 
 class Beamformer(SpectralSeparator):
@@ -134,8 +125,7 @@ class Beamformer(SpectralSeparator):
         masks = masks.to(valid)
         if self.kind == "wpd":
             return self._convolutional(X, masks, valid, steering)
-        target, total = self._sums(X, masks), self._sums(X, valid)
-        filters, apply = self._filters(target, total - target, total, steering, len(X))
+        filters, apply = self._filters(self._sums(ops.covariance_and_total, X, masks), steering, len(X))
         return Solution(apply(X), None if self.window else filters, apply=apply)
 
     def _convolutional(self, X: Tensor, masks: Tensor, valid: Tensor, steering: Tensor | None) -> Solution:
@@ -146,9 +136,9 @@ class Beamformer(SpectralSeparator):
         outputs, filters = [], []
         for n, weights in enumerate((valid / (share * (power / level) + QUIETEST)).split(1, 1)):
             Z = ops.prediction_error(X * level.rsqrt(), weights, self.taps, self.delay, 1e-5) * valid
-            sums = self._sums(Z, torch.cat([masks[:, n : n + 1], weights], 1))
+            sums = self._sums(ops.covariance, Z, torch.cat([masks[:, n : n + 1], masks[:, n : n + 1] + weights], 1))
             own = None if steering is None else steering[..., n : n + 1]
-            filters.append((weights, self._filters(sums[:, :, :1], sums[:, :, 1:], sums[:, :, 1:], own, len(X))[1]))
+            filters.append((weights, self._filters(sums, own, len(X))[1]))
             outputs.append(filters[-1][1](Z) * level.sqrt())
 
         def apply(other: Tensor) -> Tensor:
@@ -164,30 +154,22 @@ class Beamformer(SpectralSeparator):
     def _block(self) -> int:
         return -(-(self.window or 0) // 2)
 
-    def _sums(self, X: Tensor, weights: Tensor) -> Tensor:
+    def _sums(self, covariance: Callable[..., Tensor], X: Tensor, weights: Tensor) -> Tensor:
         if self.window is None:
-            return ops.covariance(X, weights)
-        return with_neighbours(
-            ops.covariance(*(to_blocks(part, self._block, -1) for part in (X, weights))), len(X), 0.5
-        )
+            return covariance(X, weights)
+        return with_neighbours(covariance(*(to_blocks(part, self._block, -1) for part in (X, weights))), len(X), 0.5)
 
-    def _filters(
-        self, target: Tensor, rest: Tensor, total: Tensor, steering: Tensor | None, batch: int
-    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def _filters(self, sums: Tensor, steering: Tensor | None, batch: int) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         """Rows ``w^H`` for each item or block, and the function that applies them."""
-        size = trace(total)
-        size = size + SMALL * size.detach().mean(1, keepdim=True)
-        size = torch.where(size > SMALL**3, size, 1)
-        power = total.detach().diagonal(0, -2, -1).real.sum((1, 2))
-        channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), self.reference)
-        pick = (channel[:, None] == torch.arange(power.shape[1], device=power.device)).to(total.dtype)[
-            :, None, None, :, None
-        ]
-        target = target / size
-        if steering is not None:
-            a = steering.repeat_interleave(len(total) // batch, 0).mT[..., None]
+        heard = sums.detach()[:, :, -1].diagonal(0, -2, -1).real.sum(1)
+        pick = identity_like(heard)[live_reference(heard > DEAD * heard.amax(-1, keepdim=True), self.reference)]
+        if steering is None:
+            filters = KINDS[self.kind](sums, pick)
+        else:
+            a, (target, rest) = steering.repeat_interleave(len(sums) // batch, 0).mT[..., None], target_and_rest(sums)
             target = a * a.mH / (abs2(a).sum(-2, keepdim=True) + SMALL**2) * (trace(target) + LOADING)
-        filters = KINDS[self.kind](target, rest / size, pick)[..., 0].conj().resolve_conj()
+            pairs = torch.stack([target, target + rest], 3).flatten(1, 2)
+            filters = KINDS[self.kind](pairs, pick).view(a.shape[:-1])
         if self.window is None:
             return filters, lambda X: ops.demix(filters, X)
         return filters, lambda X: from_blocks(ops.demix(filters, to_blocks(X, self._block, -1)), batch, X.shape[-1], -1)

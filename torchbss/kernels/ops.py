@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbss.kernels import matching, prediction, reference, spatial, tracking
+from torchbss.kernels import beamforming, matching, prediction, reference, spatial, tracking
 from torchbss.kernels.backends import Primitive
 from torchbss.kernels.operators import Gradients, operator, replay
 from torchbss.kernels.rules import RULES, abs2
@@ -32,8 +32,17 @@ def _covariance_backward(grad: Tensor, needed: tuple[bool, ...], X: Tensor, weig
     twice_hermitian = grad + grad.mH
     return (
         weighted_demix(twice_hermitian, weights, X) if needed[0] else None,
-        quadratic(twice_hermitian, X, weights.shape[2] == 1) / 2 if needed[1] else None,
+        quadratic(0.5 * twice_hermitian, X, weights.shape[2] == 1) if needed[1] else None,
     )
+
+
+def _covariance_and_total_backward(grad: Tensor, needed: tuple[bool, ...], X: Tensor, weights: Tensor) -> Gradients:
+    grad_X, grad_weights = _covariance_backward(grad[:, :, :-1], needed, X, weights)
+    return None if grad_X is None else grad_X + demix(grad[:, :, -1] + grad[:, :, -1].mH, X), grad_weights
+
+
+def _souden_backward(grad: Tensor, needed: tuple[bool, ...], sums: Tensor, pick: Tensor) -> Gradients:
+    return (beamforming.souden_backward_on(sys.modules[__name__], grad, sums, pick),)
 
 
 def _inverse_backward(grad: Tensor, needed: tuple[bool, ...], W: Tensor) -> Gradients:
@@ -127,3 +136,5 @@ cluster = operator(spatial.cluster, _replayed_on_kernels(spatial.cluster_on))
 gaussian_statistics = operator(spatial.gaussian_statistics, _replayed_on_kernels(spatial.gaussian_statistics_on))
 gaussian_filter = operator(spatial.gaussian_filter, _replayed_on_kernels(spatial.gaussian_filter_on))
 covariance_step = operator(spatial.covariance_step, _replayed_on_kernels(spatial.covariance_step_on))
+covariance_and_total = operator(beamforming.covariance_and_total, _covariance_and_total_backward)
+souden = operator(beamforming.souden, _souden_backward)

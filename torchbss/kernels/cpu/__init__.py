@@ -1,5 +1,6 @@
 """The primitives as vectorised, threaded Numba kernels."""
 
+from torchbss.kernels.cpu.beamforming import souden
 from torchbss.kernels.cpu.bins import inverse, steer_backward
 from torchbss.kernels.cpu.factors import nmf
 from torchbss.kernels.cpu.matching import assign
@@ -10,4 +11,4 @@ from torchbss.kernels.cpu.priors import map_update, prior_scores, prior_terms
 from torchbss.kernels.cpu.regression import prediction_error, regress_on_past
 from torchbss.kernels.cpu.spatial import cluster, covariance_step, gaussian_filter, gaussian_statistics
 from torchbss.kernels.cpu.tracking import angular_distance, steered_match, track, wiener_rows
-from torchbss.kernels.cpu.updates import covariance, update
+from torchbss.kernels.cpu.updates import covariance, covariance_and_total, update

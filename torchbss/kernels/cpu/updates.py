@@ -96,7 +96,8 @@ def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scrat
                     x[v, m] = load(X, (b, m, f, t))
                 for n in range(N):
                     if contrast == GIVEN:
-                        weights[v, n] = load(given, (b, n, min(f, given.shape[2] - 1), t))
+                        own = (b, n, min(f, given.shape[2] - 1), t)
+                        weights[v, n] = load(given, own) if n < given.shape[1] else real_zero(X) + 1.0
                     else:
                         y = rows[n, 0] * x[v, 0]
                         for m in range(1, M):
@@ -215,7 +216,16 @@ def _covariance(team: Any, X: Any, given: Any, out: Any) -> None:
 
 
 def covariance(X: Tensor, weights: Tensor) -> Tensor:
-    (batch, channels, bins, _), sources = X.shape, weights.shape[1]
+    return _covariances(X, weights, weights.shape[1])
+
+
+def covariance_and_total(X: Tensor, weights: Tensor) -> Tensor:
+    return _covariances(X, weights, weights.shape[1] + 1)
+
+
+def _covariances(X: Tensor, weights: Tensor, sources: int) -> Tensor:
+    """Matrices past the rows of ``weights`` have weights of one."""
+    batch, channels, bins, _ = X.shape
     V = X.new_empty(batch, bins, sources, channels, channels)
     launch(_covariance, X.numel() * (sources * channels + 8), X, weights, per_bin(V), M=channels, N=sources)
     return V

@@ -3,7 +3,7 @@
 import sys
 from functools import partial
 
-from torchbss.kernels import reference, spatial
+from torchbss.kernels import beamforming, reference, spatial
 from torchbss.kernels.cuda.bins import inverse, steer_backward
 from torchbss.kernels.cuda.factors import nmf
 from torchbss.kernels.cuda.passes import correlate, demix, power, quadratic, weighted_demix
@@ -17,3 +17,5 @@ cluster = partial(spatial.cluster_on, sys.modules[__name__])
 gaussian_statistics = partial(spatial.gaussian_statistics_on, sys.modules[__name__])
 gaussian_filter = partial(spatial.gaussian_filter_on, sys.modules[__name__])
 covariance_step = partial(spatial.covariance_step_on, sys.modules[__name__])
+covariance_and_total = partial(beamforming.covariance_and_total_on, sys.modules[__name__])
+souden = partial(beamforming.souden_on, sys.modules[__name__])
