@@ -7,7 +7,7 @@ import torch
 from mixtures import leakage, mixed_spectra
 
 import torchbss
-from torchbss.kernels import backends
+from torchbss.core import batches
 from torchbss.parts.models import NONLINEARITIES
 
 
@@ -137,7 +137,7 @@ def test_batch_axes_as_long_as_the_channels_and_bins_are_kept_apart():
 def test_a_batch_taken_in_cached_pieces_gives_the_same(separator, monkeypatch):
     X = torch.stack([mixed_spectra(3, seed=seed)[0] for seed in range(3)])
     whole = separator(X, [400, 300, 200])
-    monkeypatch.setattr(backends, "CACHE_BYTES", X[:2].nbytes)
+    monkeypatch.setattr(batches, "CACHE_BYTES", X[:2].nbytes)
     assert relative(separator(X, [400, 300, 200]), whole) < 1e-9
 
 

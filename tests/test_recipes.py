@@ -163,4 +163,4 @@ def test_an_exported_layer_loads_and_agrees(method):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_onnx_is_refused_in_one_line():
     with pytest.raises(ValueError, match="cannot be exported to ONNX"):
-        torch.onnx.export(torchbss.Separator(RATE), (waveforms(),), io.BytesIO(), dynamo=False)
+        torch.onnx.export(nn.Sequential(torchbss.Separator(RATE)), (waveforms(),), io.BytesIO(), dynamo=False)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import torchbss
-from torchbss.kernels import ops, reference, spatial
+from torchbss.kernels import beamforming, ops, reference, spatial
 from torchbss.kernels.rules import RULES
 
 pytest.importorskip("triton")
@@ -246,7 +246,9 @@ def test_spatial_mixtures_run_on_the_simpler_kernels():
         ("gaussian_statistics", X, R, variances),
         ("gaussian_filter", X, R, variances, problem.W),
         ("covariance_step", R, R.flip(1), R.flip(2)),
+        ("covariance_and_total", problem.X, variances.mT),
+        ("souden", R.cumsum(2), problem.positive(1, 2)),
     ]:
         with torchbss.use_backend("triton"):
             found = getattr(ops, name)(*inputs)
-        torch.testing.assert_close(found, getattr(spatial, name)(*inputs))
+        torch.testing.assert_close(found, (vars(spatial) | vars(beamforming))[name](*inputs))

@@ -68,11 +68,13 @@ def _with_noise(estimate: Estimate, context: Context) -> Tensor:
 
 
 class Demix(SpectralStage):
-    """ICA with a source ``model`` that starts from the sources so far, with one more output for the noise if it can.
+    """ICA with a source ``model`` that starts from the sources so far. Spare microphones cancel noise.
 
     A linear filter needs a microphone for each talker, enough frames, and talkers who keep still. Otherwise nothing
     changes. ``n_iter`` holds the iterations without spare microphones, and with them.
     """
+
+    noise_rows = 0
 
     def __init__(
         self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], model: str, backward_iterations: int | None
@@ -99,7 +101,10 @@ class Demix(SpectralStage):
         moving = estimate.moving
         if self.plan(context) is None or (moving is not None and is_surely_zero(1 - moving)):
             return estimate
-        transform, rows = self.transform(estimate, context), min(context.n_sources + 1, context.n_channels)
+        transform, rows = (
+            self.transform(estimate, context),
+            min(context.n_sources + self.noise_rows, context.n_channels),
+        )
         earlier = estimate.sources if estimate.sources.shape[1] >= rows else _with_noise(estimate, context)
         W, Y = self.demixed(transform(estimate.mixture), transform.frames, transform(earlier[:, :rows]), context)
         demixed = estimate.separated(transform.inverse(Y), transform.around(partial(ops.demix, W)), demixing=W)
@@ -120,8 +125,10 @@ class DemixAndAlign(Demix):
 
     In an echoing room, low bins do not follow a talker's delays. So they are also started blindly, each keeps the
     outputs that are more independent, and permutations are aligned with the sources so far as evidence that is weak,
-    and weaker still there.
+    and weaker still there. If there is a spare microphone, the noise has an output too.
     """
+
+    noise_rows = 1
 
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         (W, Y), mask = super().demixed(X, frames, guide, context), frame_mask(X, frames)[1]

@@ -6,6 +6,7 @@ Lanes share out a bin's frames, and each then repeats the rule, so that an itera
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -188,6 +189,8 @@ def update(
 
 def covariance(X: Tensor, weights: Tensor) -> Tensor:
     (batch, channels, bins, _), sources = X.shape, weights.shape[1]
+    if sources > padded(channels):  # a tile has no more rows
+        return torch.cat([covariance(X, rows) for rows in weights.split(padded(channels), 1)], 2)
     V = X.new_empty(batch, bins, sources, channels, channels)
     _launch(X, V, weights, None, None, None, None, n_iter=1, N=sources, RULE="", CONTRAST="", EXPONENT=None)
     return V
