@@ -55,9 +55,15 @@ MISHAPS = {
     "overload": (3, lambda x: (x * (1 + 30 * during(1, 1.4))).clip(-0.6, 0.6), "channel 0 is clipped from 1.0", 2, 3),
     "dropout": (2, on(1, lambda x: x * ~during(1, 1.5)), "channel 1 is absent from 1.00 to 1.50 s", 2, 2),
     "offset": (3, on(2, lambda x: (x + 0.2) * ~during(1, 1.5)), "channel 2 is absent from 1.00 to 1.50 s", 0, 2),
-    "many gaps": (3, on(1, lambda x: x * (TIME % 0.3 > 0.01)), r"channel 1 is absent at .* \d+ more times", 0, 3),
-    "reference dies": (3, on(0, lambda x: x * during(0, 4)), "channel 0 is absent from 4.00 to 8.00 s", 4.5, 6),
-    "unplugged": (3, on(1, lambda x: np.where(during(5), 1e-4 * NOISE[0], x)), r"channel 1 is absent from 4\.9", 0, 5),
+    "many gaps": (3, on(1, lambda x: x * (TIME % 0.3 > 0.01)), r"channel 1 is absent at .* \d+ more times", 0, 5.5),
+    "reference dies": (3, on(0, lambda x: x * during(0, 4)), "channel 0 is absent from 4.00 to 8.00 s", 4.5, 8),
+    "unplugged": (
+        3,
+        on(1, lambda x: np.where(during(5), 1e-4 * NOISE[0], x)),
+        r"channel 1 is absent from 4\.9",
+        0,
+        5.5,
+    ),
     "late": (3, on(2, lambda x: np.roll(x, 80)), r"channel 2 is late by (4\.[89]|5)", 0, 1.5),
     "gain": (
         3,

@@ -128,6 +128,8 @@ def find_talkers(
     size = delays.square().mean(-1).sort().values[:, delays.shape[1] * 3 // 4, None, None] + 1e-10
     nearness = None if expected is None else _nearness(delays, expected.to(delays), size)
     angles = ((delays[:, :, None] - delays[:, None]).square().mean(-1) / size).sqrt()
+    if expected is not None:  # a room bends the sound, so delays that were heard beat those that were computed
+        values[:, -expected.shape[1] * expected.shape[2] :] *= 0.7
     places, tracks, moving = best_tracks(values, angles, block, n_talkers, nearness)
 
     above = levels.above_noise(1)

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss import geometry, stft
 from torchbss.algorithms.beamformer import Beamformer
@@ -23,7 +24,7 @@ from torchbss.parts.directions import ELEVATIONS
 from torchbss.parts.permutation import align_with_guide
 from torchbss.parts.smoothing import band_means, spread
 from torchbss.parts.talkers import BAND, find_talkers
-from torchbss.parts.whitening import frame_mask
+from torchbss.parts.whitening import frame_mask, whiten
 from torchbss.pipeline.stages import Frame, SpectralStage
 from torchbss.pipeline.state import Context, Estimate
 
@@ -155,7 +156,7 @@ class Wiener(SpectralStage):
     talker's plane wave in a diffuse field.
 
     Its frames cut off the longest echoes, which a demixing matrix on longer frames has dealt with. So if that had no
-    spare microphone, its outputs take the microphones' place. Otherwise the earlier estimate stands in the bands
+    usable spare microphone, its outputs take the microphones' place. Otherwise the earlier estimate stands in the bands
     that change little. ``n_iter`` is as in :class:`Demix`.
     """
 
@@ -169,17 +170,24 @@ class Wiener(SpectralStage):
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform, count, moving = self.transform(estimate, context), context.n_sources, estimate.moving
-        longer = estimate.demixing is not None and estimate.demixing.shape[1] > transform.n_fft // 2 + 1
-        cascade = longer and count == context.n_channels
+        has_prior = self.plan(context)[1] and context.array is not None
+        is_longer = estimate.demixing is not None and estimate.demixing.shape[1] > transform.n_fft // 2 + 1
+        cascade = estimate.mixture.new_zeros(len(estimate.mixture), 1, 1, 1)
+        if is_longer and (count == context.n_channels or not has_prior):
+            channels = whiten(estimate.mixture.detach()[:, :, None, ::8] + 0j)
+            cascade = (~channels.within_rank(count + 1)[:, -1:]).to(cascade)
+            cascade, has_prior = cascade if moving is None else cascade * (1 - moving[:, None, None, None]), False
 
         def spectra(mixture: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
             Y = transform(sources[:, :count])
-            if not cascade:
+            if is_surely_zero(cascade):
                 return transform(mixture), Y
             # Their sum stands for the reference.
-            X = torch.cat([Y[:, : context.reference], Y.sum(1, keepdim=True), Y[:, context.reference + 1 :]], 1)
-            is_still = moving is None or is_surely_zero(moving)
-            return X if is_still else torch.where(moving[:, None, None, None] > 0, transform(mixture), X), Y  # type: ignore[index]
+            X = pad(
+                torch.cat([Y.sum(1, keepdim=True), Y[:, 1:]], 1), (0, 0, 0, 0, 0, max(context.n_channels - count, 0))
+            )
+            X = X[:, : context.n_channels].roll(context.reference, 1)
+            return X if is_surely_zero(1 - cascade) else torch.where(cascade > 0, X, transform(mixture)), Y
 
         X, guide = spectra(estimate.mixture, estimate.sources)
         block = round(self.block_seconds * context.sample_rate / stft.hop_length(transform.n_fft, transform.hop))
@@ -190,11 +198,11 @@ class Wiener(SpectralStage):
             reference=context.reference,
             prior_weight=8.0,
         )
-        means = _prior_means(estimate, context, X) if self.plan(context)[1] and not cascade else None
+        means = _prior_means(estimate, context, X) if has_prior else None
         found = method.solve(X, transform.frames, guide=guide, covariances=means, moving=moving)
         change = found.sources - guide
         error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, found.sources))
-        weight = error / (error + (0 if cascade else AGREEMENT) * level + 1e-12)
+        weight = error / (error + AGREEMENT * (1 - cascade[..., 0]) * level + 1e-12)
         weight = spread(weight, AGREEMENT_BINS, X.shape[2])[..., None]
         before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
 
