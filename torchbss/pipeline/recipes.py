@@ -181,8 +181,8 @@ INSPECTED = ("auto", "blind")  # the others are their papers' methods alone, and
 
 def _recipe(setting: Setting, middle: Stages) -> Recipe:
     first = {"dereverberate": stages.Dereverberate(setting.short_frame, taps=20, delay=2)}
-    last = {} if "cluster" in middle else {"order": stages.Order()}  # talkers are found in their order
-    return Recipe({**(first if setting.dereverberate else {}), **middle, **last})
+    order = spatial_stages.CheckOrder() if "cluster" in middle else stages.Order()
+    return Recipe({**(first if setting.dereverberate else {}), **middle, "order": order})
 
 
 def _holds_its_own(*given: Any) -> None:

@@ -25,7 +25,7 @@ from torchbss.parts.permutation import align_with_guide
 from torchbss.parts.smoothing import band_means, spread
 from torchbss.parts.talkers import BAND, find_talkers
 from torchbss.parts.whitening import frame_mask, whiten
-from torchbss.pipeline.stages import Frame, SpectralStage
+from torchbss.pipeline.stages import Frame, Order, SpectralStage
 from torchbss.pipeline.state import Context, Estimate
 
 LOW_HERTZ = 1000.0  # under which bins are also started blindly
@@ -234,3 +234,13 @@ class Beamform(SpectralStage):
         masks = power[:, :-1] / (power.sum(1, keepdim=True) + 1e-12)
         found = self.method.solve(transform(estimate.mixture), transform.frames, masks=masks)
         return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))
+
+
+class CheckOrder(Order):
+    """Orders the outputs by where they really are. A short clip shows that less well than its talkers' delays did."""
+
+    def plan(self, context: Context) -> bool:
+        return context.azimuths is not None and context.seconds >= 2
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        return super().forward(estimate, context) if self.plan(context) else estimate
