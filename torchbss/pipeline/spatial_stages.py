@@ -104,7 +104,7 @@ class Demix(SpectralStage):
             return estimate
         transform, rows = (
             self.transform(estimate, context),
-            min(context.n_sources + self.noise_rows, context.n_channels),
+            min(max(context.n_sources + self.noise_rows, 2), context.n_channels),  # a lone talker needs a rival
         )
         earlier = estimate.sources if estimate.sources.shape[1] >= rows else _with_noise(estimate, context)
         W, Y = self.demixed(transform(estimate.mixture), transform.frames, transform(earlier[:, :rows]), context)
