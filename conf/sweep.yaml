@@ -24,6 +24,7 @@ turns:
 movement:
   degrees: 0 # range: how far talker 0 walks round the array
 early: null # seconds after the direct sound that the references keep; null: every echo
+n_rooms: null # scenes take this many rooms in turn, so fewer are simulated; null: a room each
 seed: 0
 dataset:
   path: null # existing mixtures in place of all the above: a folder with mix, s1 and s2, or a CSV manifest

@@ -75,12 +75,13 @@ class Scenes:
     turns: Turns = field(default_factory=Turns)
     movement: Movement = field(default_factory=Movement)
     early: float | None = None  # seconds after the direct sound that the references keep; None: every echo
+    n_rooms: int | None = None  # scenes take these rooms, with their arrays and places, in turn; None: a room each
 
     def __post_init__(self) -> None:
         for name, least in {"n_sources": 1, "seconds": 0.25, "sample_rate": 4000, "level": -200, "seed": 0}.items():
             bounds(name, getattr(self, name), least)
         bounds("cache_gb", self.cache_gb, 0)
-        for name, least in {"snr": -200, "early": 0}.items():
+        for name, least in {"snr": -200, "early": 0, "n_rooms": 1}.items():
             if (value := getattr(self, name)) is not None:
                 bounds(name, value, least)
         if self.array.count(self.n_sources) < 2:
@@ -113,9 +114,9 @@ class Scenes:
 
     def __getitem__(self, index: int) -> Ingredients:
         # A stream for each aspect: another room or array leaves the talkers and their levels as they were.
-        voices, places, gains, hiss, din, floor, steps = (
-            np.random.default_rng([self.seed, index, k]) for k in range(7)
-        )
+        room = index % (self.n_rooms or index + 1)
+        voices, gains, hiss, din, floor = (np.random.default_rng([self.seed, index, k]) for k in (0, 2, 3, 4, 5))
+        places, steps = (np.random.default_rng([self.seed, room, k]) for k in (1, 6))
         n_samples, rate = round(self.seconds * self.sample_rate), self.sample_rate
         turns = self.turns.draw(floor, self.n_sources, self.seconds)
         speech = self.turns.spoken(self.corpus.draw(voices, self.n_sources, n_samples, rate), turns, rate)
