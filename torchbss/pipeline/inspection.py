@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, zip_longest
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from torchbss.parts.changes import Correction
 from torchbss.parts.faults import Diagnosis, Fault, in_words, of_spans
 from torchbss.parts.symptoms import Symptoms
 from torchbss.pipeline.recipe import Stage, Step
-from torchbss.pipeline.repairs import Repair
+from torchbss.pipeline.repairs import Lack, Repair
 from torchbss.pipeline.state import Context, Estimate
 
 OVERLAP_SECONDS = 3  # on each side of a span, so that a change at its end has both sides
@@ -132,7 +132,11 @@ class Inspect(Stage):
             notes = [(item, line) for item, own in diagnoses.items() for line in in_words(own.faults)]
             estimate = estimate.replace(notes=(*estimate.notes, *notes))
         repairs = {item: Repair(own, x[item, :, : own.length]) for item, own in diagnoses.items() if own.needs_repair}
-        return _repaired(rest, estimate, context, repairs) if repairs else rest(estimate, context)
+        lacks = [[Lack(len(diagnoses[item].idle) if item in diagnoses else 0)] for item in range(len(x))]
+        if not repairs and all(own == lacks[0] for own in lacks):
+            return rest(estimate, context.replace(**lacks[0][0]._asdict()))
+        lacks = [repairs[item].lacks if item in repairs else own for item, own in enumerate(lacks)]
+        return _repaired(rest, estimate, context, repairs, lacks)
 
 
 def _with_items(batch: Tensor, items: dict[int, Tensor]) -> Tensor:
@@ -142,34 +146,36 @@ def _with_items(batch: Tensor, items: dict[int, Tensor]) -> Tensor:
     return torch.stack(rows)
 
 
-def _repaired(rest: Step, estimate: Estimate, context: Context, repairs: dict[int, Repair]) -> Estimate:
-    """The batch stays whole in each run, since a stage may hold a value for each item."""
+def _repaired(
+    rest: Step, estimate: Estimate, context: Context, repairs: dict[int, Repair], lacks: list[list[Lack]]
+) -> Estimate:
+    """Runs that lack the same share a pass. The batch stays whole, since a stage may hold a value for each item."""
+    turns = [[(lack, own[:number].count(lack)) for number, lack in enumerate(own)] for own in lacks]
 
-    def run(number: int) -> Estimate:
+    def run(turn: tuple[Lack, int]) -> Estimate:
         def repair(x: Tensor) -> Tensor:
-            due = {item: own for item, own in repairs.items() if number < len(own.runs)}
-            return _with_items(x, {item: own.mixture(number, own.cut(x[item])) for item, own in due.items()})
+            due = {item: turns[item].index(turn) if turn in turns[item] else 0 for item in repairs}
+            return _with_items(x, {item: own.mixture(due[item], own.cut(x[item])) for item, own in repairs.items()})
 
         x = repair(estimate.mixture)
-        return rest(estimate.cleaned(x, repair).separated(x, torch.clone), context)
+        return rest(estimate.cleaned(x, repair).separated(x, torch.clone), context.replace(**turn[0]._asdict()))
 
-    runs = [run(number) for number in range(max(len(own.runs) for own in repairs.values()))]
+    order = list(dict.fromkeys(turn for same_number in zip_longest(*turns) for turn in same_number if turn))
+    passes = [run(turn) for turn in order]
 
-    def of_item(outputs: list[Tensor], item: int) -> list[Tensor]:
-        return [repairs[item].cut(y[item]) for y in outputs[: len(repairs[item].runs)]]
+    def by_item(outputs: list[Tensor]) -> list[list[Tensor]]:
+        """Each item's runs. Passes may count the talkers differently."""
+        outputs = [pad(y, (0, 0, 0, max(y.shape[1] for y in outputs) - y.shape[1])) for y in outputs]
+        return [[outputs[order.index(turn)][item] for turn in own] for item, own in enumerate(turns)]
 
-    def evened(outputs: list[Tensor]) -> list[Tensor]:
-        """Runs may count the talkers differently."""
-        return [pad(y, (0, 0, 0, max(y.shape[1] for y in outputs) - y.shape[1])) for y in outputs]
+    sources = by_item([found.sources for found in passes])
+    joins = {item: own.join([own.cut(y) for y in sources[item]]) for item, own in repairs.items()}
 
-    sources = evened([found.sources for found in runs])
-    joins = {item: own.join(of_item(sources, item)) for item, own in repairs.items()}
+    def joined(runs: list[list[Tensor]], x: Tensor) -> Tensor:
+        whole = {k: joins[k]([own.cut(y) for y in runs[k]], own.cut(x[k])) for k, own in repairs.items()}
+        return _with_items(torch.stack([own[0] for own in runs]), whole)
 
-    def joined(outputs: list[Tensor], x: Tensor) -> Tensor:
-        own = {item: join(of_item(outputs, item), repairs[item].cut(x[item])) for item, join in joins.items()}
-        return _with_items(outputs[0], own)
+    def apply(x: Tensor) -> Tensor:
+        return joined(by_item([found.filter(x) for found in passes]), estimate.prefilter(x))
 
-    def whole(x: Tensor) -> Tensor:
-        return joined(evened([found.filter(x) for found in runs]), estimate.prefilter(x))
-
-    return runs[0].replace(sources=joined(sources, estimate.mixture), filter=whole)
+    return passes[0].replace(sources=joined(sources, estimate.mixture), filter=apply)

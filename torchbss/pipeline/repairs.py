@@ -4,9 +4,11 @@ A run has a set of channels, and is muted wherever one of them is absent. Each m
 it. What no run holds, the reference channel fills, shared out by the outputs' power nearby.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +24,7 @@ from torchbss.pipeline.state import Filter
 MOST_RUNS = 3
 FADE_TICKS, SETTLING_TICKS = 2, 100  # on each side; the second is how far from a muted stretch outputs are whole
 ENOUGH_TICKS, WORTH_TICKS = 1500, 60  # to fit on; to be worth a run
+MOSTLY = 0.8  # the share of a recording from which a run counts as all of it
 SHARE_SECONDS, SHARE_FRAMES = 0.064, 8
 PATH_SECONDS, PATH_FRAMES = 0.512, 10  # the longest frame for a path between microphones, and how many it needs
 
@@ -31,6 +34,13 @@ class Run:
     channels: Tensor  # (channel,) booleans
     support: Tensor  # (tick,) booleans: where all of them are present
     merit: Tensor  # (tick,)
+
+
+class Lack(NamedTuple):
+    """What a run lacks, as the fields of a context."""
+
+    n_idle: int = 0
+    n_unmuted: int | None = None
 
 
 def _smooth(values: Tensor, by: int) -> Tensor:
@@ -67,6 +77,17 @@ class Repair:
 
     def __init__(self, diagnosis: Diagnosis, x: Tensor) -> None:
         self.diagnosis, self.x, self.runs = diagnosis, x, _runs(diagnosis.present)
+
+    @property
+    def lacks(self) -> list[Lack]:
+        """Of each run. Lengths go in half octaves, so that the items of a batch share few plans."""
+        own, found = self.diagnosis, []
+        for run in self.runs:
+            idle = {*own.idle, *(~run.channels).nonzero()[:, 0].tolist()}
+            samples = max(int(run.support.sum()), 1) * own.tick
+            rounded = round(2 ** (round(2 * math.log2(samples)) / 2))
+            found.append(Lack(len(idle), rounded if samples < MOSTLY * own.length else None))
+        return found
 
     def cut(self, padded: Tensor) -> Tensor:
         return padded[..., : self.x.shape[-1]]

@@ -75,8 +75,6 @@ class Demix(SpectralStage):
     changes. ``n_iter`` holds the iterations without spare microphones, and with them.
     """
 
-    noise_rows = 0
-
     def __init__(
         self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], model: str, backward_iterations: int | None
     ) -> None:
@@ -87,25 +85,25 @@ class Demix(SpectralStage):
         is_determined = context.n_sources <= context.n_channels and self.frame_count(context) >= FEWEST_FRAMES
         return self.frame(context) if is_determined else None
 
+    def rows(self, context: Context, noise: bool = False) -> int:
+        """A lone talker needs a rival, and the ``noise`` needs a spare microphone."""
+        return max(min(max(context.n_sources + noise, 2), context.n_usable), context.n_sources)
+
     def method(self, n_iter: int, rows: int, context: Context) -> FDICA:
         options = {"n_sources": rows, "reference": context.reference, "backward_iterations": self.backward_iterations}
         return FDICA(n_iter, "iss", self.model, None, **options)  # type: ignore[arg-type]
 
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The demixing matrix, and its outputs."""
-        found = self.method(self.n_iter[guide.shape[1] < X.shape[1]], guide.shape[1], context).solve(
-            X, frames, guide=guide
-        )
+        rows = guide.shape[1]
+        found = self.method(self.n_iter[rows < context.n_usable], rows, context).solve(X, frames, guide=guide)
         return found.filters, found.sources  # type: ignore[return-value]
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         moving = estimate.moving
         if self.plan(context) is None or (moving is not None and is_surely_zero(1 - moving)):
             return estimate
-        transform, rows = (
-            self.transform(estimate, context),
-            min(max(context.n_sources + self.noise_rows, 2), context.n_channels),  # a lone talker needs a rival
-        )
+        transform, rows = self.transform(estimate, context), self.rows(context)
         earlier = estimate.sources if estimate.sources.shape[1] >= rows else _with_noise(estimate, context)
         W, Y = self.demixed(transform(estimate.mixture), transform.frames, transform(earlier[:, :rows]), context)
         demixed = estimate.separated(transform.inverse(Y), transform.around(partial(ops.demix, W)), demixing=W)
@@ -129,7 +127,8 @@ class DemixAndAlign(Demix):
     and weaker still there. If there is a spare microphone, the noise has an output too.
     """
 
-    noise_rows = 1
+    def rows(self, context: Context, noise: bool = True) -> int:
+        return super().rows(context, noise)
 
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         (W, Y), mask = super().demixed(X, frames, guide, context), frame_mask(X, frames)[1]
@@ -138,7 +137,7 @@ class DemixAndAlign(Demix):
         with gradients(False):
             is_better = _dependence(blind.sources, mask) < _dependence(Y[:, :, :low], mask)
         W = torch.cat([torch.where(is_better[..., None, None], blind.filters, W[:, :low]), W[:, low:]], 1)  # type: ignore[arg-type]
-        Y = ops.demix(W, X) * mask
+        Y = torch.cat([torch.where(is_better[:, None, :, None], blind.sources, Y[:, :, :low]), Y[:, :, low:]], 2)
         with gradients(False):
             order = align_with_guide(X, Y, guide, mask, context.n_sources, low)
         return reordered(W, order), Y.take_along_dim(order.mT[..., None], 1)
@@ -165,45 +164,47 @@ class Wiener(SpectralStage):
         self.n_iter, self.block_seconds = n_iter, block_seconds
 
     def plan(self, context: Context) -> tuple[int, bool]:
-        """The frame, and whether a prior helps: a real room is no diffuse field, and enough frames know better."""
-        return self.frame(context), self.frame_count(context) < FEW_FRAMES
+        return self.frame(context), self._is_short(context)
+
+    def _is_short(self, context: Context) -> bool:
+        return self.frame_count(context) < FEW_FRAMES
+
+    def _follows_longer(self, estimate: Estimate, context: Context) -> bool:
+        return estimate.demixing is not None and estimate.demixing.shape[1] > self.frame(context) // 2 + 1
+
+    def _has_prior(self, estimate: Estimate, context: Context) -> bool:
+        """A real room is no diffuse field, so enough frames know better. A cascade has no microphones to aim."""
+        is_cascade = self._follows_longer(estimate, context) and context.n_sources >= context.n_usable
+        return self._is_short(context) and context.array is not None and not is_cascade
+
+    def _cascade(self, estimate: Estimate, context: Context) -> Tensor:
+        """``(item, 1, 1, 1)``: one where the sources so far take the microphones' place, else zero."""
+        if self._has_prior(estimate, context) or not self._follows_longer(estimate, context):
+            return estimate.mixture.new_zeros(len(estimate.mixture), 1, 1, 1)
+        channels = whiten(estimate.mixture.detach()[:, :, None, ::8] + 0j)
+        cascade = (~channels.within_rank(context.n_sources + 1)[:, -1:]).to(estimate.mixture)
+        return cascade if estimate.moving is None else cascade * (1 - estimate.moving[:, None, None, None])
+
+    def method(self, context: Context) -> FullRank:
+        block = round(self.block_seconds * context.sample_rate / stft.hop_length(self.frame(context), self.hop))
+        n_iter, count = self.n_iter[context.n_sources < context.n_usable], context.n_sources
+        return FullRank(n_iter, count, block=max(block, 1), reference=context.reference, prior_weight=8.0)
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
-        transform, count, moving = self.transform(estimate, context), context.n_sources, estimate.moving
-        has_prior = self.plan(context)[1] and context.array is not None
-        is_longer = estimate.demixing is not None and estimate.demixing.shape[1] > transform.n_fft // 2 + 1
-        cascade = estimate.mixture.new_zeros(len(estimate.mixture), 1, 1, 1)
-        if is_longer and (count == context.n_channels or not has_prior):
-            channels = whiten(estimate.mixture.detach()[:, :, None, ::8] + 0j)
-            cascade = (~channels.within_rank(count + 1)[:, -1:]).to(cascade)
-            cascade, has_prior = cascade if moving is None else cascade * (1 - moving[:, None, None, None]), False
+        transform, cascade = self.transform(estimate, context), self._cascade(estimate, context)
 
         def spectra(mixture: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-            Y = transform(sources[:, :count])
+            Y = transform(sources[:, : context.n_sources])
             if is_surely_zero(cascade):
                 return transform(mixture), Y
-            # Their sum stands for the reference.
-            X = pad(
-                torch.cat([Y.sum(1, keepdim=True), Y[:, 1:]], 1), (0, 0, 0, 0, 0, max(context.n_channels - count, 0))
-            )
-            X = X[:, : context.n_channels].roll(context.reference, 1)
+            X = _as_channels(Y, context)
             return X if is_surely_zero(1 - cascade) else torch.where(cascade > 0, X, transform(mixture)), Y
 
         X, guide = spectra(estimate.mixture, estimate.sources)
-        block = round(self.block_seconds * context.sample_rate / stft.hop_length(transform.n_fft, transform.hop))
-        method = FullRank(
-            self.n_iter[count < context.n_channels],
-            count,
-            block=max(block, 1),
-            reference=context.reference,
-            prior_weight=8.0,
-        )
-        means = _prior_means(estimate, context, X) if has_prior else None
-        found = method.solve(X, transform.frames, guide=guide, covariances=means, moving=moving)
+        means = _prior_means(estimate, context, X) if self._has_prior(estimate, context) else None
+        found = self.method(context).solve(X, transform.frames, guide=guide, covariances=means, moving=estimate.moving)
         change = found.sources - guide
-        error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, found.sources))
-        weight = error / (error + AGREEMENT * (1 - cascade[..., 0]) * level + 1e-12)
-        weight = spread(weight, AGREEMENT_BINS, X.shape[2])[..., None]
+        weight = _band_weights(change, found.sources, AGREEMENT * (1 - cascade[..., 0]))
         before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
 
         def whole(x: Tensor) -> Tensor:
@@ -211,6 +212,18 @@ class Wiener(SpectralStage):
             return transform.inverse(old + weight * (wiener(X) - old))  # type: ignore[misc]
 
         return estimate.replace(sources=transform.inverse(guide + weight * change), filter=whole, demixing=None)
+
+
+def _as_channels(Y: Tensor, context: Context) -> Tensor:
+    """Sources in the place of the microphones. Their sum stands for the reference."""
+    X = torch.cat([Y.sum(1, keepdim=True), Y[:, 1:]], 1)
+    return pad(X, (0, 0, 0, 0, 0, context.n_channels - X.shape[1])).roll(context.reference, 1)
+
+
+def _band_weights(change: Tensor, sources: Tensor, agreement: Tensor) -> Tensor:
+    """``(B, N, F, 1)``: near zero in the bands whose relative ``change`` of power is under ``agreement``, else one."""
+    error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, sources))
+    return spread(error / (error + agreement * level + 1e-12), AGREEMENT_BINS, change.shape[2])[..., None]
 
 
 def _prior_means(estimate: Estimate, context: Context, X: Tensor) -> Tensor | None:

@@ -39,7 +39,7 @@ class SpectralStage(Stage):
         return self.frame(context)
 
     def frame_count(self, context: Context) -> int:
-        return stft.frame_count(context.n_samples, self.frame(context), self.hop)
+        return stft.frame_count(context.n_heard, self.frame(context), self.hop)
 
     def transform(self, estimate: Estimate, context: Context) -> Transform:
         return Transform(self.frame(context), estimate.mixture.shape[-1], context.lengths, self.hop)

@@ -31,10 +31,22 @@ class Context:
     inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
     batch_shape: torch.Size | None = None  # the leading axes that the caller's values for each item have
     surveyed: tuple[str, ...] | None = None  # for a chunk of a long recording: the notes on the whole
+    n_idle: int = 0  # channels that are known to add nothing: dead, muted or copies
+    n_unmuted: int | None = None  # about so many samples are left, if much of the recording was muted
+
+    @property
+    def n_usable(self) -> int:
+        """The channels that a stage should plan for."""
+        return max(self.n_channels - self.n_idle, 2)
+
+    @property
+    def n_heard(self) -> int:
+        """The samples that a stage should plan for."""
+        return self.n_unmuted or self.n_samples
 
     @property
     def seconds(self) -> float:
-        return self.n_samples / self.sample_rate
+        return self.n_heard / self.sample_rate
 
     def replace(self, **changes: Any) -> "Context":
         return replace(self, **changes)
