@@ -9,8 +9,8 @@ from torch.nn.functional import pad
 
 from torchbss.algorithms.base import Solution, SpectralSeparator
 from torchbss.core.batches import check_lengths
-from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
+from torchbss.core.precision import full_precision
 from torchbss.kernels import ops
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
@@ -61,7 +61,7 @@ class WPE(nn.Module):
         if not isinstance(X, Tensor) or not X.is_complex() or X.ndim < 3 or 0 in X.shape:
             raise ValueError("the input must be a complex tensor (..., channel, freq, frame)")
         flat = X.reshape(-1, *X.shape[-3:]).to(torch.promote_types(X.dtype, torch.complex64))
-        with without_autocast(X):
+        with full_precision(X):
             return self.fit(flat, check_lengths(lengths, X, X.shape[:-3]))[0].reshape(X.shape)
 
     def fit(self, X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

@@ -13,8 +13,8 @@ from torchbss.algorithms.principal import principal_components, strongest_first
 from torchbss.algorithms.rotation import TOLERANCE, independent_rotation
 from torchbss.core.batches import check_lengths
 from torchbss.core.channels import MAX_CHANNELS
-from torchbss.core.devices import without_autocast
 from torchbss.core.options import whole_number
+from torchbss.core.precision import full_precision
 from torchbss.parts.constraint import ScaledGradient
 from torchbss.parts.models import nonlinearity_model
 
@@ -85,7 +85,7 @@ class ICA(nn.Module):
         inputs = {name: value for name, value in inputs.items() if value is not None}
         is_wide = x.shape[-2] > MAX_CHANNELS and not inputs and self.loop_options <= {"nonlinearity", "step_size"}
         if is_wide or (self.is_adaptive and not inputs):
-            with without_autocast(x):
+            with full_precision(x):
                 return self._item_by_item(x, lengths, history)
         return self._by_loop(_centred(x, lengths) if self.centre else x, lengths, history=history, **inputs)
 

@@ -6,8 +6,8 @@ from torch.nn.functional import avg_pool1d
 
 from torchbss.algorithms import fir
 from torchbss.core.channels import as_waveform, check_finite, live_channel
-from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
+from torchbss.core.precision import full_precision
 from torchbss.parts.constraint import ScaledGradient
 from torchbss.parts.models import NONLINEARITIES
 from torchbss.stft import istft, stft
@@ -52,7 +52,7 @@ class TimeDomainSeparator(nn.Module):
         n_sources = whole_number("n_sources", channels if self.n_sources is None else self.n_sources, 1, channels)
         if self.start is not None and self.start.shape[2] != channels:
             raise ValueError(f"start has filters for {self.start.shape[2]} channels, but the input has {channels}")
-        with without_autocast(x):
+        with full_precision(x):
             # Dividing by the peak first keeps the squares in range.
             peak = x.detach().abs().amax((-2, -1), keepdim=True)
             x = x / torch.where(peak > 0, peak, 1)

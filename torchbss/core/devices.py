@@ -17,12 +17,6 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def without_autocast(like: Tensor) -> AbstractContextManager:
-    kind = "cpu" if like.is_meta else like.device.type
-    # torch.export would record even a switch that changes nothing, and could not load it again.
-    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext()
-
-
 def records_graph(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
 

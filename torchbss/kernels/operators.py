@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbss.core.devices import records_graph, without_autocast
+from torchbss.core.devices import records_graph
+from torchbss.core.precision import full_precision
 from torchbss.kernels.backends import Primitive, implementation
 
 Gradients = tuple[Tensor | None, ...]
@@ -35,7 +36,7 @@ def operator(
         inputs = [
             other if saved is None else saved for saved, other in zip(ctx.saved_tensors, ctx.settings, strict=True)
         ]
-        with without_autocast(grads[0]):
+        with full_precision(grads[0]):
             leading = gradients(grads if len(grads) > 1 else grads[0], ctx.needs_input_grad, *inputs)
         return *leading, *[None] * (len(inputs) - len(leading))
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from torchbss.core.devices import without_autocast
+from torchbss.core.precision import full_precision
 from torchbss.kernels import rules
 from torchbss.parts.models import nonlinearity_model
 
@@ -43,7 +43,7 @@ class ScaledGradient(nn.Module):
 
     def gradient(self, y: Tensor) -> Tensor:
         """``G`` of equation 2, ``(..., source, source)``, from outputs ``(..., source, sample)``."""
-        with without_autocast(y):
+        with full_precision(y):
             y = y.to(torch.promote_types(y.dtype, torch.float32))
             return self.score(y) @ y.mH / y.shape[-1]
 
@@ -53,7 +53,7 @@ class ScaledGradient(nn.Module):
 
     def forward(self, W: Tensor, G: Tensor) -> Tensor:
         """The next filters, from ``W`` and ``G``, both ``(..., source, source)``. Silence leaves ``W`` as it is."""
-        with without_autocast(W):
+        with full_precision(W):
             silent = rules.gradient_size(G) <= 2 * rules.TINY
             G = torch.where(silent, torch.eye(G.shape[-1], dtype=G.dtype, device=G.device), G)
             return rules.gradient_step(W.to(G.dtype), G, self.step_size, self.model.scale_exponent)

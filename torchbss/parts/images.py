@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchbss.core.precision import full_precision
 from torchbss.kernels import ops
 from torchbss.kernels.rules import abs2
 
@@ -13,7 +14,8 @@ def transfer_functions(X: Tensor, S: Tensor) -> Tensor:
     """``argmin_A sum_t |x - A s|^2`` in each bin, ``(B, F, M, N)``, for the spectra of :func:`share_out`."""
     covariance = ops.correlate(S, S)
     loading = torch.diag_embed(LOADING * covariance.diagonal(0, -2, -1).real + FLOOR)
-    return ops.correlate(X, S) @ ops.inverse(covariance + loading)
+    with full_precision(X):
+        return ops.correlate(X, S) @ ops.inverse(covariance + loading)
 
 
 def share_out(X: Tensor, S: Tensor) -> Tensor:

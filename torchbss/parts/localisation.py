@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchbss import geometry
+from torchbss.core.precision import full_precision
 from torchbss.kernels.rules import TINY, abs2
 from torchbss.parts.directions import DirectionFinder, onsets
 
@@ -37,7 +38,8 @@ def talker_places(finder: DirectionFinder, mixture: Tensor, sources: Tensor) -> 
     blur, spectra = torch.exp(-((apart / BLUR) ** 2) / 2), finder.spectra(mixture, sources)
     places = finder.of_spectra(*spectra)
     for own, X, Y in zip(places, *spectra, strict=True):
-        scores = _votes(finder, X, Y) @ blur
+        with full_precision(X):
+            scores = _votes(finder, X, Y) @ blur
         scores *= 1 + torch.exp(-((apart[own] / REACH) ** 2))
         for _ in own:
             source, place = divmod(int(scores.argmax()), len(apart))

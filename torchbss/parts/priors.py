@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from torchbss import geometry, stft
 from torchbss.core.batches import per_item
-from torchbss.core.devices import without_autocast
 from torchbss.core.options import one_of, whole_number
+from torchbss.core.precision import full_precision
 
 FORMAT_VERSION = 1
 LEARNABLE = ("means", "covariances", "weights", "azimuths", "mic_positions")
@@ -146,7 +146,7 @@ class BeamformerPrior(nn.Module):
         positions = geometry.as_real_tensor(self.mic_positions if mic_positions is None else mic_positions).to(like)
         azimuths = self.azimuths if azimuths is None else azimuths
         azimuths = None if azimuths is None else geometry.as_real_tensor(azimuths).to(like)
-        with without_autocast(positions):
+        with full_precision(positions):
             if refit:
                 means, covariances = self._fit(positions, azimuths)
             else:

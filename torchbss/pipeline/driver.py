@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from torchbss import chunks, stft
 from torchbss.core.batches import cached_items, in_pieces
-from torchbss.core.devices import without_autocast
+from torchbss.core.precision import full_precision
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context, Estimate
 
@@ -112,7 +112,7 @@ class Driver:
         """The recipe sees a peak of about one and no DC. The gain is a power of two, so it adds no rounding."""
         lengths = None if context.lengths is None else context.lengths.to(self.device)
         copies = [stft.trimmed(x, lengths) for x in signals.to(self.device).unbind()]
-        with without_autocast(copies[0]):
+        with full_precision(copies[0]):
             peak = copies[0].detach().abs().amax((1, 2), keepdim=True)
             level = torch.where(peak > 0, peak.log2().floor().exp2(), 1)
             x, *others = (_centred(copy / level, lengths) for copy in copies)

@@ -18,6 +18,7 @@ from torchbss.algorithms.online.places import Places, Seats
 from torchbss.algorithms.online.windows import window_pair
 from torchbss.core.channels import MAX_SOURCES, as_waveform, check_finite
 from torchbss.core.options import optional_count, whole_number
+from torchbss.core.precision import full_precision
 
 FRAME_SECONDS = 0.128
 SHORTEST_LATENCY = 0.016
@@ -148,7 +149,7 @@ class OnlineSeparator(nn.Module):
         pending, ready = torch.cat([state.pending, x.to(state.pending)], -1), state.ready
         if pending.shape[-1] >= self.n_fft:
             pieces, frames = [ready], pending.unfold(-1, self.n_fft, self.step).unbind(-2)
-            with torch.autocast(x.device.type, enabled=False):
+            with full_precision(x):
                 for samples in frames:
                     finished, state = self._frame(samples.reshape(-1, *samples.shape[-2:]), state)
                     pieces.append(finished.reshape(*ready.shape[:-1], self.step))
