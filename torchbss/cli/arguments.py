@@ -95,7 +95,10 @@ def parser() -> ArgumentParser:
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("-o", "--output", type=Path, default=Path("demo"), metavar="FOLDER", help="default: demo")
 
-    for command in (separate, demo):
+    about = "print versions and devices, check every kernel against plain torch, and time the default"
+    doctor = commands.add_parser("doctor", help=about, description=about)
+
+    for command in (separate, demo, doctor):
         command.add_argument("--device", help="cpu, cuda, cuda:1 and so on (default: cuda if there is one)")
     for name, passed_on in PASSED_ON.items():
         commands.add_parser(name, help=passed_on.help)
