@@ -55,15 +55,11 @@ MISHAPS = {
     "overload": (3, lambda x: (x * (1 + 30 * during(1, 1.4))).clip(-0.6, 0.6), "channel 0 is clipped from 1.0", 2, 3),
     "dropout": (2, on(1, lambda x: x * ~during(1, 1.5)), "channel 1 is absent from 1.00 to 1.50 s", 2, 2),
     "offset": (3, on(2, lambda x: (x + 0.2) * ~during(1, 1.5)), "channel 2 is absent from 1.00 to 1.50 s", 0, 2),
-    "many gaps": (3, on(1, lambda x: x * (TIME % 0.3 > 0.01)), r"channel 1 is absent at .* \d+ more times", 0, 5.5),
-    "reference dies": (3, on(0, lambda x: x * during(0, 4)), "channel 0 is absent from 4.00 to 8.00 s", 4.5, 8),
-    "unplugged": (
-        3,
-        on(1, lambda x: np.where(during(5), 1e-4 * NOISE[0], x)),
-        r"channel 1 is absent from 4\.9",
-        0,
-        5.5,
-    ),
+    "many gaps": (3, on(1, lambda x: x * (TIME % 0.3 > 0.01)), r"channel 1 is absent at .* \d+ more times", 0, 1.5),
+    "stereo gaps": (2, on(0, lambda x: x * (TIME % 0.3 > 0.01)), r"channel 0 is absent at .* \d+ more times", 0, 2),
+    "slight gain": (3, on(1, lambda x: x * (1 + 0.06 * during(4))), r"channel 1 changes its gain by \+0\.[45]", 0, 1),
+    "reference dies": (3, on(0, lambda x: x * during(0, 4)), "channel 0 is absent from 4.00 to 8.00 s", 4.5, 6.5),
+    "unplugged": (3, on(1, lambda x: np.where(during(5), 1e-4 * NOISE[0], x)), r"channel 1 is absent from 4\.9", 0, 5),
     "late": (3, on(2, lambda x: np.roll(x, 80)), r"channel 2 is late by (4\.[89]|5)", 0, 1.5),
     "gain": (
         3,
@@ -100,6 +96,18 @@ def test_a_channel_that_is_no_microphone_is_left_out_and_another_is_the_referenc
     np.testing.assert_allclose(found.sources.sum(0) + found.background, x[0], atol=1e-5)
 
 
+def test_a_dead_channel_or_a_muted_stretch_costs_no_more_than_cutting_it_out():
+    x, half = scene().mixture, 4 * RATE
+    dead, dropped = (torchbss.separate(own, RATE, 2, "blind") for own in (x * np.float32([[1], [1], [0]]), x[:2]))
+    assert sdr(dead, 3) > sdr(dropped, 3) - 0.5
+    first = type(scene())(x, scene().references[:, : half - RATE // 2], None)
+    muted, cut = (
+        first.sdr(torchbss.separate(own, RATE, 2, "blind")[:, : half - RATE // 2])
+        for own in (on(0, lambda x: x * during(0, 4))(x.copy()), x[:, :half])
+    )
+    assert muted > cut - 1
+
+
 def test_the_last_channel_carries_on_and_the_background_stays_small():
     x = scene(2).mixture
     found, late = torchbss.solve(np.float32([x[0] * during(0, 5), x[1]]), RATE), during(5.5)
@@ -129,6 +137,7 @@ def one_talker_then_another():
         lambda: np.round(scene(2).mixture * 200),
         lambda: room(mics=((-0.5, 0, 0), (0.5, 0, 0)), azimuths=(20, 150)).mixture,
         lambda: np.array([[1, 0.2], [0.3, 1]]) @ demo_speech(2, 6),
+        lambda: np.array([[1, 0.5], [0, 1]]) @ (demo_speech(2, SECONDS) * [during(0), during(0, 5)]),  # panned hard
         lambda: NOISE,
         one_talker_then_another,
     ],
@@ -159,8 +168,13 @@ def test_items_of_a_padded_batch_get_what_they_get_alone():
         assert not y[:, own.sources.shape[1] :].any()
 
 
-def test_a_repair_is_differentiable_and_linear():
-    layer, x = inspected(n_fft=512), spoiled().requires_grad_()
+def with_short_gaps():
+    return torch.tensor(on(1, lambda x: x * (TIME % 0.7 > 0.01))(scene(2).mixture.astype(float)))[:, : 3 * RATE]
+
+
+@pytest.mark.parametrize("make", [spoiled, with_short_gaps])
+def test_a_repair_is_differentiable_and_linear(make):
+    layer, x = inspected(n_fft=512), make().requires_grad_()
     direction = scene().mixture[0, : x.shape[1]].astype(float)[::-1].copy()
     direction = torch.tensor(direction) * (x.detach() != 0)
     layer(x).square().sum().backward()

@@ -16,8 +16,9 @@ from torch.nn.functional import pad
 from torchbss.kernels.rules import abs2
 from torchbss.parts.symptoms import FEWEST_FRAMES, LONG, TINY, Symptoms, echoes, median
 
-SAME_GAIN, SAME_DELAY = 0.3, 0.1  # dB; samples
+SAME_GAIN, SAME_DELAY = 0.15, 0.1  # dB; samples
 SAME_TALKERS = 0.55
+SHOWS_IN_BANDS = 1.5  # dB; a smaller step is lost in the talkers' own differences of level
 
 
 @dataclass(frozen=True)
@@ -60,17 +61,24 @@ def find_change(symptoms: Symptoms) -> Correction | None:
     """The clearest change in a batch of one."""
     for _ in range(2):
         is_slip = bool(symptoms.slips[0].max() > 1)
-        evidence, sizes = (values[0] for values in (symptoms.slips if is_slip else symptoms.steps))
+        is_slight = not is_slip and bool(symptoms.steps[0].max() <= 1)
+        steps = symptoms.slight_steps if is_slight else symptoms.steps
+        evidence, sizes = (values[0] for values in (symptoms.slips if is_slip else steps))
         channel, window = divmod(int(evidence.argmax()), evidence.shape[1])
         if evidence[channel, window] <= 1:
             return None
         live, changed = symptoms.paired[0].sum(-1) >= 2 * FEWEST_FRAMES, evidence[:, window] > 0.6
+        if is_slight:  # it shows in every channel, and the one that changed explains it best
+            channel = int((sizes[:, window].nan_to_num().square() * symptoms.gains[1][0].sum(-1)).argmax())
+            changed = torch.arange(len(live)) == channel
         if 2 * changed.sum() <= live.sum():
             break
         symptoms = replace(symptoms, anchor=channel)  # most differ from the anchor, so it is the one that changed
 
+    if is_slight and channel == symptoms.anchor:
+        symptoms = replace(symptoms, anchor=int((live & ~changed).byte().argmax()))
     paired, inside = symptoms.paired[0, channel], symptoms.windows[0, channel, window]
-    ratios, size = symptoms.ratios[0, channel], float(sizes[channel, window])
+    ratios, size = (symptoms.gains[0] if is_slight else symptoms.ratios)[0, channel], float(sizes[channel, window])
     if is_slip:
         phases = symptoms.phases[0, channel]
         template = torch.fft.rfft(echoes(phases[paired & ~inside].sum(0)))
@@ -86,7 +94,8 @@ def find_change(symptoms: Symptoms) -> Correction | None:
     inside[first : len(paired) if to_end else last] = True
     if min((inside & paired).sum(), (paired & ~inside).sum()) < FEWEST_FRAMES / 2:
         return None
-    if not is_slip and not _is_flat(symptoms, channel, inside & paired, paired & ~inside):
+    shows_in_bands = not is_slip and (not is_slight or abs(size) > SHOWS_IN_BANDS)
+    if shows_in_bands and not _is_flat(symptoms, channel, inside & paired, paired & ~inside):
         return None
 
     if not _is_same_talkers(symptoms, channel, inside & paired, paired & ~inside, advance / symptoms.sample_rate):

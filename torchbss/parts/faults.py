@@ -11,7 +11,9 @@ from torch import Tensor
 from torch.nn.functional import max_pool1d, pad
 
 from torchbss.core.channels import live_reference, unusable_channels
+from torchbss.kernels.rules import abs2
 from torchbss.parts import symptoms as limits
+from torchbss.parts.bridging import Gap, longest_gap
 from torchbss.parts.changes import Correction, find_change
 from torchbss.parts.symptoms import LONG, SHORT, Symptoms, decibels, median, tick_size
 
@@ -19,6 +21,7 @@ MOST_CHANGES, DOUBT_TICKS = 6, 8  # the second is on each side of a change
 FEWEST_TICKS = 500  # a channel with less is left out
 IMPULSE_FRAMES = 2.6  # the effective duration of a bang, which no syllable is as short as
 MOST_CLIPPED = 0.15  # of the frames; if more are, a fit cannot do without them
+PANNED_AWAY, LOUD_POINTS = 1e-3, 0.05  # a channel's power over another's; the share of points that are asked
 TIMES_NAMED = 3
 SILENT, ONE_CHANNEL = "is silent", "has only one usable channel, so its talkers cannot be separated"
 
@@ -155,6 +158,29 @@ class Diagnosis:
         ends = [replace(own.inverse(), start=own.stop) for own in self.corrections if own.stop < self.length]
         return [own for own in self.corrections if own.start] + ends
 
+    def take_short_gaps(self, most_channels: int) -> tuple[list[Gap], list[int]]:
+        """The gaps that can be filled, which count as present from now on, and the channels to fill them from.
+
+        With more than ``most_channels`` of those, a fit does better without the one that has gaps.
+        """
+        found, present, longest = [], self.present.clone(), longest_gap(self.sample_rate)
+        for channel, row in enumerate(self.x):
+            for first, last in stretches(self.gaps[channel] & self._recorded):
+                own = row[first * self.tick : last * self.tick]
+                start, stop = max(stretches(own == own[len(own) // 2]), key=lambda run: run[1] - run[0])
+                if len(own) - 4 * self.tick <= stop - start <= longest and last - first > 2:
+                    found.append(Gap(channel, first * self.tick + start, first * self.tick + stop))
+                    present[channel, first:last] = True
+        rows = [k for k, own in enumerate(present[:, : self._count]) if own.float().mean() > 0.9 and k not in self.idle]
+        found = [gap for gap in found if gap.channel in rows and present[rows, gap.start // self.tick].all()]
+        if self.corrections or not 1 < len(rows) <= most_channels:
+            return [], rows
+        for channel, start, stop in found:
+            ticks = slice(max(start // self.tick - 2, 0), stop // self.tick + 3)
+            self.present[channel, ticks] = present[channel, ticks]
+        self.present[:, self._count :] = self.present[:, self._count - 1, None]
+        return found, rows
+
     def _update(self, **changes: Any) -> Symptoms:
         """The symptoms of what is present, against the channel that is most like the others."""
         present = self.present & self._recorded
@@ -177,7 +203,7 @@ class Diagnosis:
         for channel in set(range(len(self.x))) - set(self.idle):
             others = relative[torch.arange(len(swing)) != channel].amax(0)
             constant, gaps = (swing[channel] == 0) & ~now.at_limit[0, channel], torch.zeros_like(self._recorded)
-            if (constant & now.flat[0, channel]).any():
+            if (constant & now.flat[0, channel]).any() and not self._is_panned_away_from(channel):
                 steps = now.x[0, channel, : self.length].diff().abs()
                 audible = 20 * steps[steps > 0].min()
                 expected = others * swing[channel][swing[channel] > 0].mean() > audible
@@ -198,6 +224,17 @@ class Diagnosis:
         weights = (self.present & self._recorded).repeat_interleave(self.tick, -1)
         offsets = (now.x * weights).sum(-1, keepdim=True) / weights.sum(-1, keepdim=True).clamp_min(1)
         self._update(x=(now.x - offsets) * weights)
+
+    def _is_panned_away_from(self, channel: int) -> bool:
+        """Whether this is a mix with a source that the channel lacks altogether. Then its silence is no fault."""
+        now = self._now
+        frames = now.sounding[0, channel] & (now.swing[0, channel] > 0).view(-1, LONG).all(-1)
+        if now.has_phase.any() or frames.sum() < limits.FEWEST_FRAMES:
+            return False
+        power = abs2(now.spectra[0, :, frames, 2:]).flatten(1)
+        power = power / (power.mean(1, keepdim=True) + limits.TINY)
+        loud, points = power[torch.arange(len(power)) != channel].amax(0).topk(int(LOUD_POINTS * power.shape[1]))
+        return bool((power[channel, points] < PANNED_AWAY * loud).float().mean() > 0.05)
 
     def _find_clipping(self) -> None:
         self._clipped = torch.zeros_like(self._recorded)

@@ -20,6 +20,7 @@ TOO_LOUD, TOO_STRANGE = 14.0, 15.0  # dB over that level
 FALLEN = 30.0  # dB
 BANDS, SEGMENTS, FEWEST_FRAMES = 16, 8, 6
 SAME_ROOM, LEAST_GAIN = 0.2, 0.7  # a correlation; dB
+SLIGHT_GAIN, LONG_WAVES = 0.15, slice(12, 76)  # dB; the bins of a long frame from about 100 to 600 Hz
 LEAST_LATE, SURELY_LATE, MOST_LATE = 0.001, 0.003, 0.05  # seconds
 
 
@@ -313,12 +314,37 @@ class Symptoms:
     @cached_property
     def steps(self) -> tuple[Tensor, Tensor]:
         """The same for a gain in dB: frames inside and outside a window hold the same talkers but two clear levels."""
-        ratios, masks = self.ratios[:, :, None], (self.windows, self.paired[:, :, None] & ~self.windows)
+        return self._two_levels(self.ratios, LEAST_GAIN)
+
+    @cached_property
+    def gains(self) -> tuple[Tensor, Tensor]:
+        """``(B, M, long frame)`` each: a channel's dB over what the others predict, whoever speaks; and its precision.
+
+        It is one Newton step on the cost of :mod:`torchbss.parts.changes`, in long waves, which predict best.
+        """
+        live = self.sounding.any(-1, keepdim=True)
+        mask, count = (self.sounding | ~live).all(1)[:, None, None], live.sum(1)[..., None, None]
+        X = self.spectra[..., LONG_WAVES].permute(0, 3, 1, 2) * live[:, None]
+        U = (X * ((abs2(X).sum(2, keepdim=True) + TINY).rsqrt() * mask)).contiguous()
+        loading = 1e-6 * (mask.sum(-1, keepdim=True) + 1) * torch.eye(U.shape[2], device=U.device)
+        P = torch.linalg.inv_ex(U @ U.mH + loading).inverse
+        terms = ((P @ U) * U.conj()).real
+        scale = count / (terms.sum(2, keepdim=True) + TINY)
+        curvature = (scale * P.diagonal(0, -2, -1).real[..., None] * abs2(U)).sum(1)
+        return 8.686 * ((scale * terms - 1) * mask).sum(1) / (curvature + TINY) * live, curvature
+
+    @cached_property
+    def slight_steps(self) -> tuple[Tensor, Tensor]:
+        """As :attr:`steps`, for those that the talkers' own differences in level would hide."""
+        return self._two_levels(self.gains[0], SLIGHT_GAIN)
+
+    def _two_levels(self, levels: Tensor, least: float) -> tuple[Tensor, Tensor]:
+        ratios, masks = levels[:, :, None], (self.windows, self.paired[:, :, None] & ~self.windows)
         inside, outside = (median(ratios, mask) for mask in masks)
         spreads = [median((ratios - own).abs(), mask) for own, mask in zip((inside, outside), masks, strict=True)]
         step = (inside - outside)[..., 0]
         doubt = (spreads[0] + spreads[1])[..., 0] * (0.4 + 8 * self._counts.rsqrt())
-        evidence = step.abs() / doubt.clamp_min(LEAST_GAIN)
+        evidence = step.abs() / doubt.clamp_min(least)
         return evidence.nan_to_num() * (self._likeness[..., 0] > 0.75 * SAME_ROOM), step
 
     @cached_property
@@ -350,5 +376,5 @@ class Symptoms:
             self.power.sum(-1) <= 1e-5 * self.power.sum(-1).amax(-1, keepdim=True),
         ]
         if self.spectra.shape[2] >= 2 * FEWEST_FRAMES:
-            signs += [self.slips[0] > 1, self.steps[0] > 1, self.apart]
+            signs += [self.slips[0] > 1, self.steps[0] > 1, self.slight_steps[0] > 1, self.apart]
         return torch.cat([sign.flatten(1) for sign in signs], 1).any(1)

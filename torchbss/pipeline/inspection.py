@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss import chunks, geometry
+from torchbss.parts.bridging import bridge
 from torchbss.parts.changes import Correction
 from torchbss.parts.faults import Diagnosis, Fault, in_words, of_spans
 from torchbss.parts.symptoms import Symptoms
@@ -131,6 +132,7 @@ class Inspect(Stage):
         if diagnoses and context.surveyed is None:
             notes = [(item, line) for item, own in diagnoses.items() for line in in_words(own.faults)]
             estimate = estimate.replace(notes=(*estimate.notes, *notes))
+        x = (estimate := _bridged(estimate, context, diagnoses)).mixture
         repairs = {item: Repair(own, x[item, :, : own.length]) for item, own in diagnoses.items() if own.needs_repair}
         lacks = [[Lack(len(diagnoses[item].idle) if item in diagnoses else 0)] for item in range(len(x))]
         if not repairs and all(own == lacks[0] for own in lacks):
@@ -144,6 +146,23 @@ def _with_items(batch: Tensor, items: dict[int, Tensor]) -> Tensor:
         pad(items[k], (0, row.shape[-1] - items[k].shape[-1])) if k in items else row for k, row in enumerate(batch)
     ]
     return torch.stack(rows)
+
+
+def _bridged(estimate: Estimate, context: Context, diagnoses: dict[int, Diagnosis]) -> Estimate:
+    """With short gaps filled, where there are too few channels to do without one."""
+    filled, filters = {}, {}
+    for item, own in diagnoses.items():
+        gaps, rows = own.take_short_gaps(context.n_sources + 1)
+        if gaps:
+            filled[item], filters[item] = bridge(estimate.mixture[item, :, : own.length], gaps, rows, own.sample_rate)
+    if not filled:
+        return estimate
+
+    def fill(x: Tensor) -> Tensor:
+        return _with_items(x, {item: own(x[item, :, : diagnoses[item].length]) for item, own in filters.items()})
+
+    x = _with_items(estimate.mixture, filled)
+    return estimate.cleaned(x, fill).separated(x, torch.clone)
 
 
 def _repaired(

@@ -26,7 +26,7 @@ FADE_TICKS, SETTLING_TICKS = 2, 100  # on each side; the second is how far from 
 ENOUGH_TICKS, WORTH_TICKS = 1500, 60  # to fit on; to be worth a run
 MOSTLY = 0.8  # the share of a recording from which a run counts as all of it
 SHARE_SECONDS, SHARE_FRAMES = 0.064, 8
-PATH_SECONDS, PATH_FRAMES = 0.512, 10  # the longest frame for a path between microphones, and how many it needs
+PATH_SECONDS, PATH_FRAMES = 1.024, 4  # the longest frame for a path between microphones, and how many it needs
 
 
 @dataclass(frozen=True)
