@@ -4,6 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ from torchbss.experiments.scenes import Batch, Scenes, changes
 from torchbss.experiments.training_config import Training
 
 CLAMP_DB = 50
-SCORES = ("sdr_improvement", "sir_improvement", "si_sdr_improvement")
 
 
 def separation_loss(estimates: Tensor, references: Tensor, ordered: bool = False) -> Tensor:
@@ -53,24 +53,30 @@ def separated(layer: torchbss.Separator, batch: Batch) -> Tensor:
 class Trainer:
     """A run's state. Step k depends only on the settings and step k - 1, so a resumed run equals an unbroken one."""
 
+    optimiser_class: Any = torch.optim.Adam
+    scores: tuple[str, ...] = ("sdr_improvement", "sir_improvement", "si_sdr_improvement")
+
     def __init__(self, settings: Training) -> None:
         self.settings, self.path = settings, Path(settings.out).expanduser() / "checkpoint.pt"
         self.device = choose_device(None if settings.device == "auto" else settings.device)
         self.train_scenes, self.test_scenes = settings.split()
         self.identity = settings.identity()
         self.part = settings.untrained().to(self.device)
-        self.layer = settings.layer(self.part).to(self.device)
         named = dict(self.part.named_parameters())
         if not named:
             raise ValueError("there is nothing to train: part_options.learn is empty")
         if unknown := settings.learning_rates.keys() - named.keys():
             raise ValueError(f"learning_rates names {min(unknown)!r}; the parameters are {', '.join(named)}")
         self.rates = [settings.learning_rates.get(name, settings.learning_rate) for name in named]
-        self.optimiser = torch.optim.Adam([{"params": [parameter]} for parameter in named.values()])
+        self.optimiser = self.optimiser_class([{"params": [parameter]} for parameter in named.values()])
         self.losses: list[float] = []
         self.cpu_seconds = 0.0
         if self.path.exists():
             self._resume(checkpoints.read(self.path))
+
+    @cached_property
+    def layer(self) -> torchbss.Separator:
+        return self.settings.layer(self.part).to(self.device)
 
     def _resume(self, saved: dict[str, Any]) -> None:
         # A setting that the checkpoint does not know was then as its default is.
@@ -98,12 +104,18 @@ class Trainer:
             np.random.default_rng([settings.seed, step]).integers(settings.n_train, size=settings.batch_size).tolist()
         )
 
-    def step(self, batch: Batch) -> None:
+    def batches(self, steps: Iterable[int]) -> Iterator[Any]:
+        return self._batches(self.train_scenes, map(self._picks, steps))
+
+    def loss(self, batch: Any) -> Tensor:
+        return separation_loss(separated(self.layer, batch), batch.references, ordered=self.settings.part == "prior")
+
+    def step(self, batch: Any) -> None:
         decay = (1 + math.cos(math.pi * len(self.losses) / self.settings.steps)) / 2
         for group, rate in zip(self.optimiser.param_groups, self.rates, strict=True):
             group["lr"] = decay * rate
         self.optimiser.zero_grad()
-        loss = separation_loss(separated(self.layer, batch), batch.references, ordered=self.settings.part == "prior")
+        loss = self.loss(batch)
         loss.backward()
         # A bin at the point of changing its order has a huge gradient, which would stall Adam for many steps.
         nn.utils.clip_grad_norm_(self.part.parameters(), 1.0, error_if_nonfinite=True)
@@ -112,12 +124,12 @@ class Trainer:
 
     def train(self) -> None:
         steps, done = self.settings.steps, len(self.losses)
-        batches = self._batches(self.train_scenes, map(self._picks, range(done, steps)))
+        batches = self.batches(range(done, steps))
         origin = time.process_time() - self.cpu_seconds
         for batch in (progress := tqdm(batches, "training", steps, initial=done, unit="step", disable=None)):
             self.step(batch)
             self.cpu_seconds = time.process_time() - origin
-            progress.set_postfix_str(f"SI-SDR {-np.mean(self.losses[-50:]):.1f} dB", refresh=False)
+            progress.set_postfix_str(f"loss {np.mean(self.losses[-50:]):.2f}", refresh=False)
             if len(self.losses) % self.settings.checkpoint_every == 0 or len(self.losses) == steps:
                 self.save()
 
@@ -126,12 +138,12 @@ class Trainer:
         """Each test scene's mean scores, for the baselines and for the trained layer."""
         settings = self.settings
         layers = {name: layer.to(self.device) for name, layer in settings.baselines().items()} | {"trained": self.layer}
-        results: dict[str, dict[str, list[float]]] = {name: {key: [] for key in SCORES} for name in layers}
+        results: dict[str, dict[str, list[float]]] = {name: {key: [] for key in self.scores} for name in layers}
         indices = [chunk.tolist() for chunk in torch.arange(settings.n_test).split(settings.batch_size)]
         for batch in tqdm(self._batches(self.test_scenes, indices), "testing", len(indices), disable=None):
             for name, layer in layers.items():
                 scores = score(separated(layer, batch), batch.references, batch.mixture)
-                for key in SCORES:
+                for key in self.scores:
                     results[name][key] += scores[key].mean(-1).tolist()
         return results
 
@@ -141,13 +153,13 @@ def table(results: dict[str, dict[str, list[float]]]) -> str:
     import pandas as pd
 
     scenes = {name: pd.DataFrame(scores) for name, scores in results.items()}
-    gains = pd.DataFrame({name: scores[SCORES[0]] for name, scores in scenes.items()})
+    gains = pd.DataFrame({name: scores.iloc[:, 0] for name, scores in scenes.items()})
     gains = gains.sub(gains.iloc[:, 0], axis=0)
     means = pd.DataFrame({name: scores.mean(skipna=False) for name, scores in scenes.items()}).T
     return means.assign(sdr_gain=gains.mean(skipna=False), standard_error=gains.sem()).round(2).to_string()
 
 
-def run(settings: Training) -> None:
+def run(settings: Training, kind: type[Trainer] = Trainer) -> None:
     """Train, or go on training, then print and store the test scores."""
     out = Path(settings.out).expanduser()
     try:
@@ -155,8 +167,9 @@ def run(settings: Training) -> None:
     except Timeout:
         raise ValueError(f"another run is training in {out}") from None
     with held:
-        trainer = Trainer(settings)
+        trainer = kind(settings)
         trainer.train()
+        trainer.save()
         results = trainer.evaluate()
         with atomic(out / "scores.json") as file:
             summary = {"format_version": checkpoints.FORMAT_VERSION, "steps": len(trainer.losses), "scores": results}

@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from torchbss.experiments.files import digest, fingerprint
 from torchbss.experiments.noise import Noise
 from torchbss.experiments.ranges import bounds
 from torchbss.experiments.scenes import Scenes
+from torchbss.parts.refiner import Refiner
 
-PARTS = ("network", "prior")
 FREE_ON_RESUME = ("steps", "n_test", "out", "cache", "cache_gb", "device", "workers", "checkpoint_every")
 
 
@@ -26,9 +26,10 @@ class Talkers(Corpus):
     """Some of a corpus's talkers."""
 
     chosen: list[int] = field(default_factory=list)
+    among: int = 1  # how many the corpus was asked for, which decides what counts as a talker
 
     def talkers(self, at_least: int) -> list:
-        everyone = super().talkers(at_least)
+        everyone = super().talkers(self.among)
         return [everyone[index] for index in self.chosen]
 
 
@@ -48,6 +49,7 @@ class Noises(Noise):
 class Training(Scenes):
     """One run. `conf/train.yaml` explains the fields."""
 
+    PARTS: ClassVar[tuple[str, ...]] = ("network", "prior")
     part: str = "network"
     part_options: dict[str, Any] = field(default_factory=dict)
     n_fft: int = 2048
@@ -69,7 +71,7 @@ class Training(Scenes):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        one_of("part", self.part, PARTS)
+        one_of("part", self.part, self.PARTS)
         for name in ("steps", "workers", "n_iter", "batch_size", "n_train", "n_test", "checkpoint_every"):
             whole_number(name, getattr(self, name), 0 if name in ("steps", "workers") else 1)
         for rate in (self.learning_rate, *self.learning_rates.values()):
@@ -79,17 +81,23 @@ class Training(Scenes):
         if self.part == "prior" and (self.array.positions is None or "mic_positions" not in self.part_options):
             raise ValueError("a prior needs the true array.positions and the believed part_options.mic_positions")
 
+    @property
+    def most_sources(self) -> int:
+        return self.n_sources
+
     def split(self) -> tuple[Scenes, Scenes]:
         """Training and test scenes. They share no talker and, if there are several, no room and no noise."""
         self.check()
-        count = len(self.corpus.talkers(self.n_sources))
-        n_held = max(round(self.held_out * count), self.n_sources)
-        if count - n_held < self.n_sources:
+        count = len(self.corpus.talkers(self.most_sources))
+        n_held = max(round(self.held_out * count), self.most_sources)
+        if count - n_held < self.most_sources:
             raise ValueError(f"{self.corpus.folder} has {count} talkers: too few to hold {n_held} out and train")
         held, kept = np.split(np.random.default_rng(self.seed).permutation(count), [n_held])
         both = Scenes(**{item.name: getattr(self, item.name) for item in fields(Scenes)})
         train, test = (
-            replace(both, seed=2 * self.seed + stream, corpus=Talkers(self.corpus.path, chosen.tolist()))
+            replace(
+                both, seed=2 * self.seed + stream, corpus=Talkers(self.corpus.path, chosen.tolist(), self.most_sources)
+            )
             for stream, chosen in enumerate((kept, held))
         )
         if len(self.noise.files) > 1:
@@ -135,4 +143,4 @@ class Training(Scenes):
 
 def build(part: str, arguments: dict[str, Any]) -> nn.Module:
     """An untrained network or prior."""
-    return (torchbss.BandNetwork if part == "network" else torchbss.BeamformerPrior)(**arguments)
+    return {"network": torchbss.BandNetwork, "prior": torchbss.BeamformerPrior, "refiner": Refiner}[part](**arguments)
