@@ -23,6 +23,8 @@ _HOMES = {
     "Stage": "pipeline.recipe",
     "Estimate": "pipeline.state",
     "Context": "pipeline.state",
+    "Refiner": "parts.refiner",
+    "read_rttm": "core.rttm",
     "locate": "api",
     "BeamformerPrior": "parts.priors",
     "SectorGaussians": "parts.priors",

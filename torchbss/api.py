@@ -1,6 +1,6 @@
 """One call from a recording to its talkers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from torchbss.pipeline.separator import Separator
 def separate(
     x: Any,
     sample_rate: float,
-    n_sources: int | None = None,
+    n_sources: int | Literal["auto"] | None = None,
     method: Any = "auto",
     mic_positions: Any = None,
     azimuths: Any = None,
@@ -28,6 +28,7 @@ def separate(
     lengths: Any = None,
     device: str | torch.device | None = None,
     dereverberate: bool = False,
+    activity: Any = None,
     **options: Any,
 ) -> Any:
     """Separates ``(..., channel, sample)`` into ``(..., source, sample)``.
@@ -38,7 +39,8 @@ def separate(
     Args:
         x: 2 to 16 channels. Double precision stays double; anything else becomes single.
         sample_rate: In hertz.
-        n_sources: 1 to 16. By default one for each azimuth, or else for each channel.
+        n_sources: 1 to 16, or ``"auto"``: as many as talk, and in a batch silent rows up to the most. By default there
+            is a row for each azimuth, or else for each channel: the talkers, what they leave, and silence.
         method: ``"auto"`` or ``"blind"``; ``"cacgmm"``, ``"full_rank"``, or a kind of :class:`~torchbss.Beamformer`;
             ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
             ``"fastmnmf2"``, ``"time_domain_ng"``, ``"st_fastica"``, ``"parra"``; or a separator's module, such as
@@ -52,7 +54,11 @@ def separate(
         lengths: Each item's samples, for a padded batch.
         device: Where to compute. The result comes back to the input's device.
         dereverberate: Also remove late reverberation.
-        options: For the method's module, such as ``n_iter`` or ``update``. With the array known, there are also
+        activity: Who talks when, as ``(talker, start, end)`` in seconds or as an RTTM file. It guides the separation,
+            and the rows are the talkers in sorted order.
+        options: For ``"auto"``, ``model`` is a file that ``torchbss train`` wrote, and ``fine_tune=True`` makes the
+            network's weights parameters. Others are for the method's module, such as ``n_iter`` or ``update``.
+            With the array known, there are also
             ``prior="beamformers"``, ``start="beamformers"``, and ``permutation="direction"`` or ``"both"``.
 
     >>> import numpy as np
@@ -61,7 +67,7 @@ def separate(
     >>> separate(mixture, 16000).shape
     (2, 48000)
     """
-    settings = {"hop": hop, "reference": reference, "dereverberate": dereverberate, **options}
+    settings = {"hop": hop, "reference": reference, "dereverberate": dereverberate, "activity": activity, **options}
     layer = Separator(sample_rate, n_sources, method, mic_positions, azimuths, n_fft, **settings)
     signal = _checked(x, lengths)
     y = layer.to(device or signal.device)(signal, lengths, device=device)

@@ -85,18 +85,35 @@ def separated_blocks(
         yield separate(read(0, length))
         return
     chunk, overlap = chunk_length(n_channels, sample_rate), round(OVERLAP_SECONDS * sample_rate)
-    excerpt = round(EXCERPT_SECONDS * sample_rate)
-    survey = torch.cat([read(start, start + excerpt) for start in _spread(length - excerpt, chunk // excerpt)], -1)
+    survey = excerpts(read, length, sample_rate, n_channels)
     memory = _Memory(survey, separate(survey), sample_rate, slice(1 if first_leads else None))
 
-    tail = memory.sources[..., :0]
-    for start, following in pairwise(_spread(length - overlap, 1 + -(-(length - overlap) // (chunk - overlap)))):
-        sources = memory.separate(separate, read(start, following + overlap), tail, n_ordered)
-        if start:
-            rise = torch.linspace(0, torch.pi / 2, overlap, dtype=tail.dtype, device=tail.device).sin().square()
-            sources = torch.cat([torch.lerp(tail, sources[..., :overlap], rise), sources[..., overlap:]], -1)
-        tail = sources[..., -overlap:]
-        yield sources if following + overlap == length else sources[..., :-overlap]
+    def in_order() -> Iterator[Tensor]:
+        tail = memory.sources[..., :0]
+        for start, following in pairwise(_spread(length - overlap, 1 + -(-(length - overlap) // (chunk - overlap)))):
+            yield (sources := memory.separate(separate, read(start, following + overlap), tail, n_ordered))
+            tail = sources[..., -overlap:]
+
+    yield from cross_faded(in_order(), overlap)
+
+
+def excerpts(read: Read, length: int, sample_rate: float, n_channels: int) -> Tensor:
+    """A chunk's worth of short spans from all over a recording, or all of one that is no longer."""
+    chunk, excerpt = chunk_length(n_channels, sample_rate), round(EXCERPT_SECONDS * sample_rate)
+    if length <= chunk:
+        return read(0, length)
+    return torch.cat([read(start, start + excerpt) for start in _spread(length - excerpt, chunk // excerpt)], -1)
+
+
+def cross_faded(pieces: Iterator[Tensor], overlap: int) -> Iterator[Tensor]:
+    """Consecutive blocks from pieces that each begin with the last ``overlap`` samples of the one before."""
+    piece = next(pieces)
+    for following in pieces:
+        yield piece[..., :-overlap]
+        rise = torch.linspace(0, torch.pi / 2, overlap, dtype=piece.dtype, device=piece.device).sin().square()
+        faded = torch.lerp(piece[..., -overlap:], following[..., :overlap], rise)
+        piece = torch.cat([faded, following[..., overlap:]], -1)
+    yield piece
 
 
 def _spread(last: int, count: int) -> list[int]:

@@ -47,6 +47,20 @@ def directions(azimuths: Any, mic_positions: Any = None, *, true_azimuths: Any =
     return figure
 
 
+def timeline(
+    segments: Sequence[tuple[int, float, float]], seconds: float | None = None, names: Sequence[str] | None = None
+) -> Figure:
+    """Who talks when: a row of bars for each source, from turns ``(source, start, end)``.
+
+    >>> [label.get_text() for label in timeline([(0, 1, 4), (1, 3, 6)], names=["Ann", "Bo"]).axes[0].get_yticklabels()]
+    ['Ann', 'Bo']
+    """
+    names = names or _names(None, 1 + max((source for source, _, _ in segments), default=0))
+    figure = Figure(figsize=(8, 0.8 + 0.3 * len(names)), layout="constrained")
+    _draw_timeline(figure, segments, seconds, names)
+    return figure
+
+
 def overview(
     mixture: Any,
     sources: Any,
@@ -56,23 +70,30 @@ def overview(
     *,
     true_azimuths: Any = None,
     title: str = "",
+    names: Sequence[str] | None = None,
+    segments: Sequence[tuple[int, float, float]] = (),
+    seconds: float | None = None,
 ) -> Figure:
     """Spectrograms of one microphone ``(sample,)`` and of ``sources`` ``(source, sample)``, beside their directions.
+
+    Any ``segments`` are drawn above as a :func:`timeline` of ``seconds``, which may be longer than the signals.
 
     >>> overview(torch.randn(800), torch.randn(2, 800), 8000, title="take 1").get_suptitle()
     'take 1'
     """
-    signals = torch.cat([_on_cpu(mixture, "mixture", "sample"), _on_cpu(sources, "sources", "source", "sample")])
-    titles = ["mixture", *_names(None, len(signals) - 1)]
-    figure = Figure(figsize=(8 if azimuths is None else 11, 0.9 + 1.5 * len(signals)), layout="constrained")
+    rows = [_on_cpu(sources, "sources", "source", "sample")] if len(sources) else []
+    signals = torch.cat([_on_cpu(mixture, "mixture", "sample"), *rows])
+    names = _names(names, len(signals) - 1)
+    heights = [0.7 + 0.25 * len(names)] * bool(segments) + [0.9 + 1.5 * len(signals)]
+    widths = [8] + [3.4] * (azimuths is not None)
+    figure = Figure(figsize=(sum(widths), sum(heights)), layout="constrained")
     figure.suptitle(title, parse_math=False)
-    if azimuths is None:
-        _draw_spectrograms(figure, signals, sample_rate, titles)
-    else:
-        grid = figure.add_gridspec(1, 2, width_ratios=(7, 3))
-        left, right = figure.add_subfigure(grid[0]), figure.add_subfigure(grid[1])
-        _draw_spectrograms(left, signals, sample_rate, titles)
-        _draw_directions(right, azimuths, mic_positions, true_azimuths)
+    grid = figure.add_gridspec(len(heights), len(widths), width_ratios=widths, height_ratios=heights)
+    if segments:
+        _draw_timeline(figure.add_subfigure(grid[0, :]), segments, seconds or signals.shape[1] / sample_rate, names)
+    _draw_spectrograms(figure.add_subfigure(grid[-1, 0]), signals, sample_rate, ["mixture", *names])
+    if azimuths is not None:
+        _draw_directions(figure.add_subfigure(grid[-1, 1]), azimuths, mic_positions, true_azimuths, names)
     return figure
 
 
@@ -133,6 +154,17 @@ def direction_posterior(posterior: Any, sectors: Any, azimuths: Any = None) -> F
     return figure
 
 
+def _draw_timeline(
+    figure: FigureBase, segments: Sequence[tuple[int, float, float]], seconds: float | None, names: Sequence[str]
+) -> None:
+    panel = figure.subplots()
+    for row in range(len(names)):
+        bars = [(start, end - start) for source, start, end in segments if source == row]
+        panel.broken_barh(bars, (row - 0.35, 0.7), color=f"C{row}")
+    panel.set_yticks(range(len(names)), names, parse_math=False)
+    panel.set(xlim=(0, seconds), ylim=(len(names) - 0.5, -0.5), xlabel="time (s)")
+
+
 def _draw_spectrograms(figure: FigureBase, signals: Tensor, sample_rate: float, titles: Sequence[str]) -> None:
     n_fft = HOPS_PER_FRAME * max(1, round(FRAME_SECONDS * sample_rate / HOPS_PER_FRAME))
     power = torch.stack([_pooled_power(signal, n_fft) for signal in signals])
@@ -145,11 +177,13 @@ def _draw_spectrograms(figure: FigureBase, signals: Tensor, sample_rate: float, 
     figure.colorbar(image, ax=panels, label="level (dB)", aspect=40, pad=0.02)
 
 
-def _draw_directions(figure: FigureBase, azimuths: Any, mic_positions: Any, true_azimuths: Any) -> None:
+def _draw_directions(
+    figure: FigureBase, azimuths: Any, mic_positions: Any, true_azimuths: Any, names: Sequence[str] | None = None
+) -> None:
     compass = figure.add_subplot(projection="polar")
     for source, azimuth in enumerate(_on_cpu(azimuths, "azimuths", "source")[0].tolist()):
         if np.isfinite(azimuth):  # a silent source has no direction
-            label = f"source {source}: {azimuth:.0f}°"
+            label = f" {names[source] if names else f'source {source}'}: {azimuth:.0f}°"  # a leading _ would hide it
             compass.plot(np.radians([azimuth] * 2), [0.3, 0.95], color=f"C{source}", linewidth=3, label=label)
     if true_azimuths is not None:
         truth = np.radians(check_azimuths(true_azimuths).tolist())
@@ -161,7 +195,8 @@ def _draw_directions(figure: FigureBase, azimuths: Any, mic_positions: Any, true
         compass.plot(np.angle(plane), radii, "o", color="0.35", markersize=5, label="microphones (not to scale)")
     compass.set(ylim=(0, 1.08), yticks=[])
     if compass.lines:
-        figure.legend(loc="outside lower center", frameon=False, fontsize="small")
+        for text in figure.legend(loc="outside lower center", frameon=False, fontsize="small").get_texts():
+            text.set(parse_math=False, text=text.get_text().strip())
 
 
 def _show(panel: Axes, levels: Tensor, span: tuple[float, float], sample_rate: float, depth: float, title: str) -> Any:

@@ -1,7 +1,7 @@
 """The command's arguments and help."""
 
 import re
-from argparse import Action, ArgumentError, ArgumentParser, Namespace, RawDescriptionHelpFormatter
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -22,12 +22,14 @@ PASSED_ON = {
     "report": PassedOn("torchbss.experiments.report", "make tables and figures of a sweep's results"),
     "listen": PassedOn("torchbss.experiments.listen", "write one scene of a sweep, and its outputs, as audio"),
     "scenes": PassedOn("torchbss.experiments.export", "write a sweep's scenes as a dataset"),
+    "train": PassedOn("torchbss.experiments.training_app", "fine-tune or train the default's network, with Hydra"),
     "score": PassedOn("torchbss.experiments.scoring", "score separated files against their references"),
 }
 UNITS = ("m", "cm", "mm", "in")
 SAMPLE_FORMATS = {"s16le": "<i2", "s32le": "<i4", "f32le": "<f4"}
 EXAMPLES = """examples:
   torchbss separate meeting.wav -o out
+  torchbss separate meeting.wav -o out --rttm meeting.rttm --segments
   torchbss separate left.wav right.wav -o out
   torchbss separate takes/ -o out --channels 1-4 --sources 2
   torchbss separate meeting.wav -o out --array line:4:5cm --azimuths 60 120 --plot
@@ -45,22 +47,32 @@ def parser() -> ArgumentParser:
     main.add_argument("--version", action="version", version=f"torchbss {version('torchbss')}")
     commands = main.add_subparsers(dest="command", required=True, title="commands")
 
-    about = "write one WAV file for each talker in a recording"
+    about = "write one WAV file for each talker in a recording, and who talks when"
     separate = commands.add_parser(
         "separate", help=about, description=about, epilog=EXAMPLES, formatter_class=RawDescriptionHelpFormatter
     )
     add = separate.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="multichannel files, folders, or one mono file a channel")
-    add("-o", "--output", required=True, type=Path, metavar="FOLDER", help="where NAME_source0.wav and so on go")
+    add(
+        "-o",
+        "--output",
+        required=True,
+        type=Path,
+        metavar="FOLDER",
+        help="where NAME_source0.wav and so on go, and NAME.rttm",
+    )
     add(
         "-n",
         "--sources",
         "--n-sources",
         dest="n_sources",
-        type=int,
+        type=lambda text: text if text == "auto" else _count(text),
         metavar="N",
-        help="how many talkers (default: one an azimuth, else one a channel)",
+        help="how many talkers (default: one an azimuth, else they are counted; with another --method, one a channel)",
     )
+    add("--rttm", type=Path, metavar="FILE", help="who talks when: guides the separation, and names the outputs")
+    add("--segments", action="store_true", help="also write a WAV file for each turn, listed in NAME_segments.jsonl")
+    add("--model", type=Path, metavar="FILE", help="a network from torchbss train, in place of the shipped one")
     add("--method", default="auto", help="auto (default), fdica, map_ica, auxiva, ilrma, fastmnmf2 and others")
     add(
         "--channels",
@@ -86,7 +98,7 @@ def parser() -> ArgumentParser:
     add("--n-iter", type=int, metavar="N", help="iterations (default: the method's own)")
     add("--background", action="store_true", help="also write what is no talker's to NAME_background.wav")
     add("--images", action="store_true", help="also write each talker at every microphone to NAME_image0.wav and so on")
-    add("--plot", action="store_true", help="draw spectrograms and directions in NAME_plot.png")
+    add("--plot", action="store_true", help="draw the turns, spectrograms and directions in NAME_plot.png")
     add("--overwrite", action="store_true", help="replace what an earlier run made from the same input")
 
     _add_stream(commands)
@@ -135,6 +147,12 @@ def _list_of(convert: Callable[[str], list]) -> dict[str, Any]:
             setattr(namespace, self.dest, (getattr(namespace, self.dest) or []) + values)
 
     return {"nargs": "+", "action": Flatten}
+
+
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[+-]?\d+", text):
+        raise ArgumentTypeError(f"{text!r} is neither a whole number nor auto")
+    return int(text)
 
 
 def _channel_range(text: str) -> list[int]:

@@ -20,12 +20,20 @@ class Job:
     folder: Path
     stem: str
 
-    def source_name(self, source: int) -> str:
-        return f"{self.stem}_source{source}.wav"
+    def source_name(self, label: str) -> str:
+        return f"{self.stem}_{label}.wav"
 
-    def audio_names(self, n_sources: int, background: bool, images: bool) -> list[str]:
-        names = [*map(self.source_name, range(n_sources)), *[f"{self.stem}_background.wav"] * background]
-        return names + [f"{self.stem}_image{source}.wav" for source in range(n_sources * images)]
+    def audio_names(self, labels: list[str], background: bool, images: bool) -> list[str]:
+        others = ["background"] * background + [f"image{source}" for source in range(len(labels) * images)]
+        return [self.source_name(label) for label in labels + others]
+
+    @property
+    def rttm_name(self) -> str:
+        return f"{self.stem}.rttm"
+
+    @property
+    def manifest_name(self) -> str:
+        return f"{self.stem}_segments.jsonl"
 
     @property
     def plot_name(self) -> str:
@@ -34,6 +42,10 @@ class Job:
     @property
     def directions_name(self) -> str:
         return f"{self.stem}_directions.json"
+
+
+def numbered_labels(count: int) -> list[str]:
+    return [f"source{source}" for source in range(count)]
 
 
 def find_jobs(inputs: Sequence[Path], output: Path) -> list[Job]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from torchbss.cli.jobs import Job, written_here
+from torchbss.cli.jobs import Job, numbered_labels, written_here
 from torchbss.core.channels import MAX_CHANNELS
 from torchbss.io.audio import drafts
 
@@ -70,7 +70,7 @@ class Results:
 
     def _without_receipt(self, names: Collection[str]) -> list[Path]:
         """Version 0.1.0 left none. Its sources name it and are as long as their input."""
-        sources = (self.job.folder / self.job.source_name(source) for source in range(MAX_CHANNELS))
+        sources = (self.job.folder / self.job.source_name(label) for label in numbered_labels(MAX_CHANNELS))
         found = [path for path in sources if self._is_plain(path) and written_here(path) == self.length]
         others = [self.job.folder / name for name in (self.job.plot_name, self.job.directions_name) if name in names]
         return found and found + list(filter(self._is_plain, others))

@@ -18,16 +18,23 @@ from tqdm import tqdm
 import torchbss
 from torchbss.arrays import read_array
 from torchbss.chunks import needs_chunks
-from torchbss.cli.jobs import Job, find_jobs, passed_over
+from torchbss.cli.jobs import Job, find_jobs, numbered_labels, passed_over
 from torchbss.cli.results import Results
-from torchbss.core.channels import DEAD, MAX_CHANNELS
+from torchbss.cli.survey import Survey
+from torchbss.cli.turn_files import file_labels, write_segments
+from torchbss.core.channels import MAX_CHANNELS
 from torchbss.core.devices import choose_device
 from torchbss.core.options import whole_number
-from torchbss.io.audio import Recording, write_rows
+from torchbss.core.rttm import read_rttm, rttm_text
+from torchbss.core.turns import speaking_times
+from torchbss.io.audio import Recording, open_audio, write_rows
 from torchbss.io.messages import complain, say
 from torchbss.parts.faults import ONE_CHANNEL, SILENT
 from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.separation import Separation
+
+MUCH_BACKGROUND = 0.4  # of the reference channel's power
+PLOTTED_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,8 @@ class Settings:
     plot: bool
     background: bool
     images: bool
+    segments: bool
+    rttm: Path | None
     options: dict[str, Any]  # for the Separator
 
 
@@ -51,6 +60,8 @@ def run(
     plot: bool,
     background: bool,
     images: bool,
+    segments: bool,
+    rttm: Path | None,
     overwrite: bool,
     **options: Any,
 ) -> int:
@@ -60,17 +71,22 @@ def run(
         raise ValueError(f"{'--unit' if unit else '--azimuths'} needs --array, the microphones' positions")
     if channels is not None and not 2 <= len(set(channels)) == len(channels):
         raise ValueError("--channels must name at least 2 channels, and each once")
-    whole_number("the number of sources", options.get("n_sources", len(options.get("azimuths", [0]))), 1, MAX_CHANNELS)
+    if options["method"] == "auto":
+        options.setdefault("n_sources", "auto")
+    elif "model" in options:
+        raise ValueError("--model is the network of the method auto, and no other runs it")
+    count = len(options.get("azimuths", [0])) if options.get("n_sources", "auto") == "auto" else options["n_sources"]
+    whole_number("the number of sources", count, 1, MAX_CHANNELS)
     if output.exists() and not output.is_dir():
         raise ValueError(f"the output {output} is a file, and must be a folder")
     positions = None if array is None else read_array(array, unit)
-    settings = Settings(channels, positions, choose_device(device), plot, background, images, options)
+    settings = Settings(channels, positions, choose_device(device), plot, background, images, segments, rttm, options)
 
     for line in chain.from_iterable(passed_over(path) for path in inputs if path.is_dir()):
         complain(line)
     jobs = find_jobs(inputs, output)
     protected = {os.path.realpath(path) for job in jobs for path in job.paths}
-    protected |= {os.path.realpath(array)} if array else set()
+    protected |= {os.path.realpath(path) for path in (array, rttm) if path}
     failures = 0
     for job in tqdm(jobs, unit="file", leave=False, disable=None if len(jobs) > 1 else True):
         try:
@@ -89,21 +105,30 @@ def _separate_job(job: Job, settings: Settings, overwrite: bool, protected: set[
     with Recording(job.paths, settings.channels) as recording:
         _check_channels(recording)
         positions = _positions_of(recording, settings.positions)
-        results = Results(job, recording.length, overwrite, protected)
-        extras = [job.directions_name] * (positions is not None) + [job.plot_name] * settings.plot
-        results.replaced_by([*job.audio_names(1, settings.background, settings.images), *extras])
+        layer, results = (
+            _separator(job, recording, positions, settings),
+            Results(job, recording.length, overwrite, protected),
+        )
+        given = file_labels(layer.talkers or [])
+        # Turns that were corrected in place stay as they are.
+        has_rttm = settings.rttm is None or os.path.realpath(settings.rttm) != os.path.realpath(
+            job.folder / job.rttm_name
+        )
+        extras = [job.rttm_name] * has_rttm + [job.manifest_name] * settings.segments
+        extras += [job.directions_name] * (positions is not None) + [job.plot_name] * settings.plot
+        results.replaced_by(job.audio_names(given or numbered_labels(1), settings.background, settings.images) + extras)
         if len(job.paths) > 1:
             say(", ".join(f"channel {channel}: {job.paths[channel].name}" for channel in recording.channels))
         for line in recording.notes:
             complain(line)
 
-        blocks = _blocks(job, recording, positions, settings)
+        blocks = _blocks(job, recording, layer, settings)
         first = next(blocks)
-        count = len(first.sources)
-        names = job.audio_names(count, settings.background, settings.images)
+        in_names = given or numbered_labels(len(first.sources))
+        labels, names = layer.talkers or in_names, job.audio_names(in_names, settings.background, settings.images)
         results.replaced_by(names + extras)
         has_directions = positions is not None and not any(note.endswith((ONE_CHANNEL, SILENT)) for note in first.notes)
-        survey = _Survey(positions if has_directions else None, count)
+        survey = Survey(len(labels), recording.sample_rate, has_directions)
 
         def signals(block: Separation) -> list[np.ndarray]:
             survey.add(block)
@@ -115,13 +140,32 @@ def _separate_job(job: Job, settings: Settings, overwrite: bool, protected: set[
         with results.writing() as draft:
             rows = map(signals, chain([first], blocks))
             write_rows([draft(name) for name in names], rows, recording.sample_rate, recording.length)
+            if has_rttm:
+                named = ((labels[talker], start, end) for talker, start, end in survey.turns)
+                draft(job.rttm_name).write_text(rttm_text(named, job.stem), "utf-8")
+            if settings.segments:
+                write_segments(job, draft, survey.turns, labels, in_names)
             if positions is not None:
-                table = [{"file": job.source_name(k), "azimuth_deg": own} for k, own in enumerate(survey.azimuths)]
+                table = [{"file": name, "azimuth_deg": own} for name, own in zip(names, survey.azimuths, strict=False)]
                 draft(job.directions_name).write_text(json.dumps({"format": 1, "sources": table}, indent=2) + "\n")
             if settings.plot:
-                _plot(draft(job.plot_name), job.stem, recording, first.sources, survey)
-    for name, azimuth in zip_longest(names + extras, survey.azimuths):
-        say(f"{job.folder / name}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}")
+                drafts = {label: draft(name) for label, name in zip(labels, names, strict=False)}
+                _plot(draft(job.plot_name), job.stem, recording, drafts, survey, positions if has_directions else None)
+    _report(job, names + extras, survey, layer.counts)
+
+
+def _report(job: Job, names: list[str], survey: Survey, has_counted: bool) -> None:
+    times = speaking_times(survey.turns, len(survey.azimuths)) if survey.turns else []
+    for name, time, azimuth in zip_longest(names, times, survey.azimuths):
+        talks = "" if time is None else f"  talks for {time:.1f} s"
+        say(f"{job.folder / name}{talks}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}")
+    if has_counted and survey.azimuths and not survey.turns:
+        complain(f"{job.stem}: no speech was found, so the outputs are its sources of sound, one a channel")
+    elif survey.background_share > MUCH_BACKGROUND:
+        share = f"{min(survey.background_share, 1):.0%} of the sound"
+        complain(
+            f"{job.stem}: {share} went to the background; --background writes it, and -n sets how many to separate"
+        )
 
 
 def _check_channels(recording: Recording) -> None:
@@ -147,13 +191,19 @@ def _positions_of(recording: Recording, positions: np.ndarray | None) -> np.ndar
     return positions[recording.channels]
 
 
-def _blocks(job: Job, recording: Recording, positions: np.ndarray | None, settings: Settings) -> Iterator[Separation]:
+def _separator(job: Job, recording: Recording, positions: np.ndarray | None, settings: Settings) -> torchbss.Separator:
+    name = job.paths[0].name if len(job.paths) == 1 else job.stem
+    turns = None if settings.rttm is None else read_rttm(settings.rttm, name)
+    layer = torchbss.Separator(recording.sample_rate, mic_positions=positions, activity=turns, **settings.options)
+    if "inspect" not in layer.recipe:
+        layer.recipe.insert("inspect", Inspect(), after=None)
+    return layer.to(settings.device)
+
+
+def _blocks(job: Job, recording: Recording, layer: torchbss.Separator, settings: Settings) -> Iterator[Separation]:
     """All of a recording is inspected before the first, so damage in its last minute does not cost an hour."""
     rate, shape = recording.sample_rate, (len(recording.channels), recording.length)
     short = not needs_chunks(*shape, rate)
-    layer = torchbss.Separator(rate, mic_positions=positions, **settings.options).to(settings.device)
-    if "inspect" not in layer.recipe:
-        layer.recipe.insert("inspect", Inspect(), after=None)
 
     def read(start: int, stop: int) -> Tensor:
         return torch.from_numpy(recording.read(start, stop))
@@ -172,32 +222,21 @@ def _blocks(job: Job, recording: Recording, positions: np.ndarray | None, settin
             yield block
 
 
-class _Survey:
-    """Watches the blocks go by, and takes each source's direction from the one in which it stands out most."""
-
-    def __init__(self, positions: np.ndarray | None, n_sources: int) -> None:
-        self.positions = positions
-        self.azimuths: list[float | None] = [None] * n_sources
-        self.prominence = torch.zeros(n_sources, dtype=torch.float64)
-
-    def add(self, block: Separation) -> None:
-        if self.positions is not None:
-            power = block.sources.double().var(-1, correction=0)
-            prominence = torch.where(power > DEAD * power.max(), power.square() / power.sum(), 0)
-            for (source,) in (prominence > self.prominence).nonzero().tolist():
-                self.azimuths[source] = round(float(block.azimuths[source]), 1)
-                self.prominence[source] = prominence[source]
-
-
-def _plot(path: Path, name: str, recording: Recording, sources: Tensor, survey: _Survey) -> None:
+def _plot(
+    path: Path, name: str, recording: Recording, drafts: dict[str, Path], survey: Survey, positions: np.ndarray | None
+) -> None:
     from torchbss.plots import overview
 
-    shown, rate = sources.shape[-1], recording.sample_rate
-    title = name.encode(errors="replace").decode() + (
-        f", first {shown / rate:.0f} s" if shown < recording.length else ""
-    )
-    azimuths = None if survey.positions is None else np.array(survey.azimuths, float)
+    rate = recording.sample_rate
+    sources = np.zeros((len(drafts), shown := min(PLOTTED_SECONDS * rate, recording.length)), np.float32)
+    for row, draft in zip(sources, drafts.values(), strict=True):
+        with open_audio(draft) as file:
+            file.read(out=row)
+    title = name.encode(errors="replace").decode()
+    title += f", spectrograms of the first {shown / rate:.0f} s" if shown < recording.length else ""
+    azimuths = None if positions is None or not drafts else np.array(survey.azimuths, float)
+    turns: dict[str, Any] = {"segments": survey.turns, "seconds": recording.length / rate, "names": list(drafts)}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # a name in a script that the font lacks
-        figure = overview(recording.read(0, shown)[0], sources, rate, azimuths, survey.positions, title=title)
+        figure = overview(recording.read(0, shown)[0], sources, rate, azimuths, positions, title=title, **turns)
         figure.savefig(path, format="png")

@@ -1,5 +1,6 @@
 """Checks on a multichannel waveform."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,9 +44,14 @@ def check_finite(x: Tensor) -> None:
 
 def live_channel(x: Tensor, reference: int) -> Tensor:
     """That channel of ``(..., channel, sample)``, as ``(..., 1, sample)``. A constant channel is dead."""
+    return channel_picker(x, reference)(x)
+
+
+def channel_picker(x: Tensor, reference: int) -> Callable[[Tensor], Tensor]:
+    """What takes the channel that :func:`live_channel` takes of ``x``, of any signal."""
     power = x.detach().double().var(-1, correction=0)
     channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), reference)
-    return x.take_along_dim(channel[..., None, None], -2)
+    return lambda signal: signal.take_along_dim(channel[..., None, None], -2)
 
 
 def live_reference(live: Tensor, reference: int) -> Tensor:

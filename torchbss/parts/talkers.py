@@ -33,6 +33,7 @@ NEAR = 0.35  # radians from an expected direction
 POINT_WEIGHT, BAND_WEIGHT = 6.0, 16.0  # of the matches, in the first masks
 LEAST_FIT = 0.2  # of a band, over what chance gives
 PAUSE = 0.25  # of the mean frame's evidence
+FAIR_SHARE = 0.11
 SMALL = 1e-12
 
 
@@ -217,3 +218,21 @@ def _by_cross_correlation(X: Tensor, weights: Tensor, frames: Tensor, spacing: f
     is_panned = (lags.abs().amax(-1) <= 1).to(gains).mean(-1) > 0.75
     gains = torch.where(is_panned[:, None, None], gains, alike @ gains)
     return Steering(delays, (gains * 64).round() / 64)  # like the lags, without a gradient
+
+
+def count_places(X: Tensor, sample_rate: float, speech: Tensor, most: int) -> int:
+    """How many places lead in some frames of one item's spectra. ``speech``, ``(T,)``, weights the frames.
+
+    A place must add a fair share to what the first explains, and mostly in frames of its own: an echo has none.
+    """
+    spacing = sample_rate / (2 * X.shape[2] - 2)
+    levels = _Levels.of(X, torch.ones_like(speech)[None, None, None], spacing * torch.arange(X.shape[2]).to(speech))
+    values = _proposals(levels.lowest(int(HIGHEST_SPEECH / spacing) + 1), spacing, most, None)[1][0] * speech
+    totals = values.sum(1)
+    covered = values[totals.argmax()]
+    for count in range(1, most):
+        gain, best = (values - covered).relu().sum(1).max(0)
+        if gain <= max(FAIR_SHARE * totals.max(), totals[best] / 2):
+            return count
+        covered = covered.maximum(values[best])
+    return most

@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from torchbss import chunks, stft
 from torchbss.core.batches import cached_items, in_pieces
 from torchbss.core.precision import full_precision
+from torchbss.core.turns import Turns
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context, Estimate
 
@@ -29,6 +30,7 @@ class Driver:
     device: torch.device
     notes: list[tuple[int, str]] = field(default_factory=list)
     delays: Tensor | None = None  # of the talkers that the last run found
+    spare_rows: int = 0  # that the recipe puts after the sources, and are kept
 
     def __call__(self, signals: Tensor) -> Tensor:
         """``(copy, item, source, sample)``."""
@@ -38,8 +40,7 @@ class Driver:
             found = [self._in_pieces(signals, items, own) for items, own in groups]
         else:
             groups = [([item], context) for item in range(count)]
-            ends = [context.n_samples] * count if context.lengths is None else context.lengths.long().tolist()
-            found = [self._alone(signals[:, item, :, :end], item) for item, end in enumerate(ends)]
+            found = [self._alone(signals[:, item, :, :end], item) for item, end in enumerate(self._ends(signals))]
         if len(found) == 1:
             return found[0]
         places = [item for items, _ in groups for item in items or ()]
@@ -52,7 +53,17 @@ class Driver:
             read, surveyed = self.recipe.survey(read, context)
             context = context.replace(surveyed=tuple(surveyed))
             self.notes += [(item, text) for text in surveyed]
+        yield from self._chunked(read, context, item)
 
+    def turns_of(self, item: int) -> Turns | None:
+        """Who talks when, if the run had to know."""
+        return None
+
+    def _ends(self, signals: Tensor) -> list[int]:
+        lengths = self.context.lengths
+        return [self.context.n_samples] * signals.shape[1] if lengths is None else lengths.long().tolist()
+
+    def _chunked(self, read: chunks.Read, context: Context, item: int) -> Iterator[Tensor]:
         def separate(chunk: Tensor) -> Tensor:
             nonlocal context
             sources = self._once(chunk[:, None], [item], context.replace(n_samples=chunk.shape[-1]))[:, 0]
@@ -61,9 +72,9 @@ class Driver:
             return sources
 
         n_ordered = 0 if context.azimuths is None else len(context.azimuths)
-        shape = context.n_channels, length, context.sample_rate
+        shape = context.n_channels, context.n_samples, context.sample_rate
         for block in chunks.separated_blocks(separate, read, *shape, n_ordered, first_leads=True):
-            yield block[:, : context.n_sources]
+            yield block[:, : context.n_sources + self.spare_rows]
 
     def _alone(self, signals: Tensor, item: int) -> Tensor:
         blocks = self.blocks(lambda start, stop: signals[..., start:stop], signals.shape[-1], item)

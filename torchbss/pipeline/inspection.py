@@ -33,6 +33,13 @@ def deferred(alarm: Tensor) -> Iterator[None]:
         _alarm.reset(token)
 
 
+def can_be_read(x: Tensor) -> bool:
+    """Whether the host may look at its values: not while a program is exported or a graph is recorded."""
+    if torch.compiler.is_compiling() or x.is_meta or _alarm.get() is not None:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
     """The items that have a fault, of ``(item, channel, sample)`` without DC and at a peak near one.
 
@@ -48,7 +55,7 @@ def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
         suspects = symptoms.any(None if explained is None else explained[context.reference])
     if (alarm := _alarm.get()) is not None:
         alarm |= suspects.any()
-    if alarm is not None or x.is_meta or (x.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if not can_be_read(x):
         return {}
     found = {}
     for (item,) in suspects.cpu().nonzero().tolist():

@@ -23,6 +23,10 @@ class Stage(nn.Module):
         """Whether it may be shown a batch a few items at a time."""
         return False
 
+    def is_needed(self, context: Context) -> bool:
+        """Whether to run it at all, given what is known."""
+        return True
+
     def plan(self, context: Context) -> Hashable:
         """What it chooses from the length, such as a frame. Padded items run together only if their plans are equal."""
         return None
@@ -75,7 +79,8 @@ class Recipe(nn.ModuleDict):
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         rest: Step = lambda estimate, context: estimate  # noqa: E731
         for stage in reversed(list(self.values())):
-            rest = partial(_hook(stage, "around"), rest)
+            if _hook(stage, "is_needed")(context):
+                rest = partial(_hook(stage, "around"), rest)
         return rest(estimate, context)
 
 

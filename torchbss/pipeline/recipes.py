@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, singledispatch
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,12 +21,15 @@ from torchbss.parts.directions import HIGHEST_SPEECH
 from torchbss.parts.models import Bands
 from torchbss.parts.permutation import DirectionRepair
 from torchbss.parts.priors import BeamformerPrior
-from torchbss.pipeline import spatial_stages, stages
+from torchbss.parts.refiner import Refiner
+from torchbss.pipeline import spatial_stages, stages, turn_stages
+from torchbss.pipeline.diarisation import Diarise
 from torchbss.pipeline.inspection import Inspect
+from torchbss.pipeline.network_stages import Refine
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context
 
-FRAME_SECONDS, SHORT_FRAME_SECONDS, CLUSTER_FRAME_SECONDS = 0.256, 0.064, 0.032
+FRAME_SECONDS, SHORT_FRAME_SECONDS, CLUSTER_FRAME_SECONDS, GUIDED_FRAME_SECONDS = 0.256, 0.064, 0.032, 0.128
 CANDIDATES = 3  # sources that are separated to extract one
 PRIOR_OPTIONS = keywords(BeamformerPrior) - {"mic_positions", "sample_rate", "n_fft", "azimuths"}
 Stages = dict[str, nn.Module]
@@ -125,6 +129,11 @@ def _middle_frame(n_fft: int | None, context: Context) -> int:
     return min(stft.frame_size(FRAME_SECONDS, context.sample_rate), _long_frame(n_fft, context))
 
 
+def _hop(frame: Callable[[Context], int], hop: int | None, context: Context) -> int | None:
+    """With turns to guide by, frames that overlap by half do nearly as well in half the time."""
+    return frame(context) // 2 if hop is None and context.activity is not None else hop
+
+
 def _cluster(setting: Setting, n_iter: int = 6) -> Stages:
     n_fft = stft.frame_size(CLUSTER_FRAME_SECONDS, setting.sample_rate)
     return {"cluster": spatial_stages.Cluster(n_fft, n_fft // 2, whole_number("n_iter", n_iter, 1))}
@@ -133,11 +142,28 @@ def _cluster(setting: Setting, n_iter: int = 6) -> Stages:
 def blind(setting: Setting, n_iter: int = 15, backward_iterations: int | None = None) -> Stages:
     middle, long = partial(_middle_frame, setting.n_fft), partial(_long_frame, setting.n_fft)
     iterations = whole_number("n_iter", n_iter, 0), -(-n_iter // 3)
+    guiding = stft.frame_size(GUIDED_FRAME_SECONDS, setting.sample_rate)
     return _cluster(setting) | {
+        "guided_cluster": turn_stages.GuidedCluster(guiding, guiding // 2, n_iter=6),
         "demix": spatial_stages.DemixAndAlign(middle, None, iterations, "laplace", backward_iterations),
-        "refit": spatial_stages.Demix(long, setting.hop, (8, 4), "bands", backward_iterations),
-        "wiener": spatial_stages.Wiener(middle, None, n_iter=(4, 2), block_seconds=2.0),
+        "refit": spatial_stages.Demix(long, partial(_hop, long, setting.hop), (8, 4), "bands", backward_iterations),
+        "mute_guide": turn_stages.Mute(),
+        "wiener": spatial_stages.Wiener(middle, partial(_hop, middle, None), n_iter=(4, 2), block_seconds=2.0),
+        "mute": turn_stages.Mute(),
     }
+
+
+def auto(
+    setting: Setting,
+    n_iter: int = 15,
+    backward_iterations: int | None = None,
+    model: str | Path | None = None,
+    fine_tune: bool = False,
+) -> Stages:
+    if not isinstance(model, str | Path | None):
+        raise ValueError(f"model must be a file that torchbss train wrote, not {type(model).__name__}")
+    network = Refiner.load(model, trainable=fine_tune)
+    return {"diarise": Diarise(network), **blind(setting, n_iter, backward_iterations), "network": Refine(network)}
 
 
 def cacgmm(setting: Setting, n_iter: int = 9) -> Stages:
@@ -159,7 +185,7 @@ def _beamformed(kind: str, setting: Setting, n_iter: int = 6, **options: Any) ->
 
 
 METHODS: dict[str, Callable[..., Stages]] = {
-    "auto": blind,
+    "auto": auto,
     "blind": blind,
     "cacgmm": cacgmm,
     "full_rank": full_rank,

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from torchbss import stft
 from torchbss.core.channels import as_waveform, live_channel
+from torchbss.core.turns import Turn, Turns
+from torchbss.parts.activity import turns_by_level
 from torchbss.parts.images import share_out
 from torchbss.parts.localisation import talker_places
 from torchbss.pipeline.inspection import sound_reference
@@ -25,6 +27,7 @@ class Findings:
     mixture: Tensor
     sources: Tensor
     context: Context
+    known: list[Turns | None]  # each item's turns, where the run found them or was given them
     faulty: Collection[int] = ()  # the items that have notes
 
     @cached_property
@@ -55,9 +58,19 @@ class Findings:
         return self.sources[:, :, None] + differences
 
     @cached_property
+    def segments(self) -> list[list[Turn]]:
+        ends = [None] * len(self.known) if self.context.lengths is None else self.context.lengths.long().tolist()
+        return [
+            list(turns_by_level(sources[:, :end], self.context.sample_rate) if known is None else known)
+            for sources, end, known in zip(self.sources, ends, self.known, strict=True)
+        ]
+
+    @cached_property
     def azimuths(self) -> Tensor | None:
         if (array := self.context.array) is None:
             return None
+        if not self.sources.shape[1]:
+            return self.sources[..., 0]
         signals = (signal.detach().to(array.azimuths.device) for signal in (self.mixture, self.sources))
         return array.azimuths[talker_places(array, *signals)].to(self.mixture.device)
 
@@ -70,6 +83,8 @@ class Separation:
         background: ``(..., sample)``: the rest of the reference channel, such as noise.
         images: ``(..., source, channel, sample)``: each source at every microphone.
         azimuths: ``(..., source)`` in degrees, as :func:`~torchbss.locate` finds them; None without the array.
+        segments: Who talks when, as ``(source, start, end)`` in seconds and in order of time. Turns may overlap, and
+            hold pauses of up to a second. A batch has such a list for each item.
         notes: What was wrong with the recording, a line each.
     """
 
@@ -87,6 +102,10 @@ class Separation:
     background = property(lambda self: self._as_given(self._findings.background))
     images = property(lambda self: self._as_given(self._findings.images))
     azimuths = property(lambda self: self._as_given(self._findings.azimuths))
+
+    @property
+    def segments(self) -> list:
+        return self._findings.segments if len(self._shape) > 2 else self._findings.segments[0]
 
     def apply(self, other: Any) -> Any:
         """The same filters and masks on another signal of the recording's shape, such as one talker alone.

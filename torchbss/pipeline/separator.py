@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,16 @@ from torchbss import chunks, geometry, stft
 from torchbss.core.batches import check_lengths
 from torchbss.core.channels import MAX_SOURCES, as_waveform
 from torchbss.core.options import check_sample_rate, optional_count, whole_number
+from torchbss.core.rttm import read_rttm
+from torchbss.core.turns import numbered, within
 from torchbss.parts.directions import DirectionFinder
+from torchbss.pipeline import meetings
 from torchbss.pipeline.driver import Driver
+from torchbss.pipeline.inspection import can_be_read
 from torchbss.pipeline.recipes import Setting, build
 from torchbss.pipeline.separation import Findings, Separation
 from torchbss.pipeline.state import Context
+from torchbss.pipeline.turn_stages import GuidedCluster
 
 
 def _no_filters(other: Tensor) -> Tensor:
@@ -39,7 +45,7 @@ class Separator(nn.Module):
     def __init__(
         self,
         sample_rate: float,
-        n_sources: int | None = None,
+        n_sources: int | Literal["auto"] | None = None,
         method: str | nn.Module = "auto",
         mic_positions: Any = None,
         azimuths: Any = None,
@@ -48,11 +54,24 @@ class Separator(nn.Module):
         hop: int | None = None,
         reference: int = 0,
         dereverberate: bool = False,
+        activity: Any = None,
         **options: Any,
     ) -> None:
         super().__init__()
         self.sample_rate, self.reference = check_sample_rate(sample_rate), whole_number("reference", reference, 0)
-        self.n_sources = None if n_sources is None else whole_number("n_sources", n_sources, 1, MAX_SOURCES)
+        self.counts = isinstance(n_sources, str) and n_sources == "auto"
+        is_told = n_sources is not None and not self.counts
+        self.n_sources = whole_number("n_sources", n_sources, 1, MAX_SOURCES) if is_told else None
+        self.talkers, self.activity = None, None
+        if activity is not None:
+            self.talkers, self.activity = numbered(
+                read_rttm(activity) if isinstance(activity, str | Path) else activity
+            )
+            if azimuths is not None:
+                raise ValueError("both the turns and the azimuths would order the outputs: give one of them")
+            if self.n_sources not in (None, len(self.talkers)):
+                raise ValueError(f"the turns name {len(self.talkers)} talkers, and n_sources is {n_sources}")
+            self.n_sources = len(self.talkers)
         positions = None if mic_positions is None else geometry.check_positions(mic_positions)
         azimuths = None if azimuths is None else geometry.check_azimuths(azimuths)
         frame = optional_count("n_fft", n_fft), optional_count("hop", hop)
@@ -66,6 +85,10 @@ class Separator(nn.Module):
         self.array = None if positions is None else DirectionFinder(positions, sample_rate)
         self.azimuths = None if azimuths is None else nn.Buffer(azimuths.detach().clone(), persistent=False)
         self.recipe = build(method, replace(setting, n_sources=self.n_sources), options)
+        if activity is not None and not any(isinstance(stage, GuidedCluster) for stage in self.recipe.values()):
+            raise ValueError('only the methods "auto" and "blind" can be given the turns')
+        if self.counts and self.n_sources is None and meetings.diariser(self.recipe) is None:
+            raise ValueError('only the method "auto" can count the talkers: give n_sources as a number')
 
     @property
     def method(self) -> Any:
@@ -90,7 +113,8 @@ class Separator(nn.Module):
         signal = as_waveform(x)
         driver = self._driver(signal, lengths, device, inputs)
         flat = stft.trimmed(signal.reshape(-1, *signal.shape[-2:]), driver.context.lengths).clone()
-        findings = Findings(flat, driver(flat[None])[0], driver.context, {item for item, _ in driver.notes})
+        sources, known = driver(flat[None])[0], [driver.turns_of(item) for item in range(len(flat))]
+        findings = Findings(flat, sources, driver.context, known, {item for item, _ in driver.notes})
         notes = [f"item {item}: {text}" if signal.ndim > 2 else text for item, text in driver.notes]
         return Separation(findings, notes, x, lambda other: driver(torch.stack([flat, other]))[1])
 
@@ -99,10 +123,12 @@ class Separator(nn.Module):
 
         ``read(start, stop)`` gives a span ``(channel, sample)``. The first block has the notes on the whole recording.
         """
-        driver, stop, told = Driver(self.recipe, self._context(n_channels, length), torch.device(device)), 0, 0
+        context, stop, told = self._context(n_channels, length), 0, 0
+        driver = self._kind_of_driver(context)(self.recipe, context, torch.device(device))
         for block in driver.blocks(lambda start, stop: as_waveform(read(start, stop))[None], length):
-            x = read(stop, stop := stop + block.shape[-1])
-            findings = Findings(as_waveform(x)[None], block, driver.context, [0] if driver.notes else [])
+            x, known = read(start := stop, stop := stop + block.shape[-1]), driver.turns_of(0)
+            own = known and within(known, start / self.sample_rate, stop / self.sample_rate)
+            findings = Findings(as_waveform(x)[None], block, driver.context, [own], [0] if driver.notes else [])
             yield Separation(findings, [text for _, text in driver.notes[told:]], x, _no_filters)
             told = len(driver.notes)
 
@@ -111,11 +137,28 @@ class Separator(nn.Module):
             raise ValueError(f"{len(self.array.positions)} microphone positions were given for {channels} channels")
         whole_number("reference", self.reference, 0, channels - 1)
         counts = channels, self.n_sources or channels, samples
-        return Context(self.sample_rate, *counts, self.reference, array=self.array, azimuths=self.azimuths)
+        return Context(self.sample_rate, *counts, self.reference, None, self.array, self.azimuths, self.activity)
+
+    def _kind_of_driver(self, context: Context) -> type[Driver]:
+        if self.activity is not None:
+            return meetings.GivenTurns
+        if meetings.diariser(self.recipe) is None or self.azimuths is not None or context.inputs:
+            return Driver
+        if self.n_sources is None:
+            return meetings.Counting if self.counts else meetings.RowEachChannel
+        is_long = chunks.needs_chunks(context.n_channels, context.n_samples, context.sample_rate)
+        return meetings.FoundTurns if is_long else Driver
 
     def _driver(self, x: Tensor, lengths: Any, device: Any, inputs: dict[str, Any]) -> Driver:
         own = {"lengths": check_lengths(lengths, x, x.shape[:-2]), "inputs": inputs, "batch_shape": x.shape[:-2]}
-        return Driver(self.recipe, self._context(*x.shape[-2:]).replace(**own), torch.device(device or x.device))
+        context = self._context(*x.shape[-2:]).replace(**own)
+        # A recorded or exported program cannot choose its steps by what it hears.
+        kind = self._kind_of_driver(context) if can_be_read(x) or self.activity is not None else Driver
+        if self.counts and self.n_sources is None and kind is Driver:
+            raise ValueError(
+                "counting the talkers reads the signal, which this call cannot: give n_sources as a number"
+            )
+        return kind(self.recipe, context, torch.device(device or x.device))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Migrates a state from before recipes, which held the fitted module alone, under ``method``."""

@@ -25,7 +25,7 @@ from torchbss.parts.permutation import align_with_guide
 from torchbss.parts.smoothing import band_means, spread
 from torchbss.parts.talkers import BAND, find_talkers
 from torchbss.parts.whitening import frame_mask, whiten
-from torchbss.pipeline.stages import Frame, Order, SpectralStage
+from torchbss.pipeline.stages import Frame, Hop, Order, SpectralStage
 from torchbss.pipeline.state import Context, Estimate
 
 LOW_HERTZ = 1000.0  # under which bins are also started blindly
@@ -40,6 +40,9 @@ class Cluster(SpectralStage):
     def __init__(self, n_fft: Frame, hop: int | None, n_iter: int) -> None:
         super().__init__(n_fft, hop)
         self.n_iter = n_iter
+
+    def is_needed(self, context: Context) -> bool:
+        return context.activity is None
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform, count, rate = self.transform(estimate, context), context.n_sources, context.sample_rate
@@ -76,13 +79,16 @@ class Demix(SpectralStage):
     """
 
     def __init__(
-        self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], model: str, backward_iterations: int | None
+        self, n_fft: Frame, hop: Hop, n_iter: tuple[int, int], model: str, backward_iterations: int | None
     ) -> None:
         super().__init__(n_fft, hop)
         self.n_iter, self.model, self.backward_iterations = n_iter, model, backward_iterations
 
     def plan(self, context: Context) -> int | None:
-        is_determined = context.n_sources <= context.n_channels and self.frame_count(context) >= FEWEST_FRAMES
+        frames = stft.frame_count(
+            context.n_heard, self.frame(context), min(self.step(context), self.frame(context) // 4)
+        )
+        is_determined = context.n_sources <= context.n_channels and frames >= FEWEST_FRAMES
         return self.frame(context) if is_determined else None
 
     def rows(self, context: Context, noise: bool = False) -> int:
@@ -127,6 +133,10 @@ class DemixAndAlign(Demix):
     and weaker still there. If there is a spare microphone, the noise has an output too.
     """
 
+    def is_needed(self, context: Context) -> bool:
+        """Turns keep the bins in order."""
+        return context.activity is None
+
     def rows(self, context: Context, noise: bool = True) -> int:
         return super().rows(context, noise)
 
@@ -159,7 +169,7 @@ class Wiener(SpectralStage):
     that change little. ``n_iter`` is as in :class:`Demix`.
     """
 
-    def __init__(self, n_fft: Frame, hop: int | None, n_iter: tuple[int, int], block_seconds: float) -> None:
+    def __init__(self, n_fft: Frame, hop: Hop, n_iter: tuple[int, int], block_seconds: float) -> None:
         super().__init__(n_fft, hop)
         self.n_iter, self.block_seconds = n_iter, block_seconds
 
@@ -186,7 +196,7 @@ class Wiener(SpectralStage):
         return cascade if estimate.moving is None else cascade * (1 - estimate.moving[:, None, None, None])
 
     def method(self, context: Context) -> FullRank:
-        block = round(self.block_seconds * context.sample_rate / stft.hop_length(self.frame(context), self.hop))
+        block = round(self.block_seconds * context.sample_rate / self.step(context))
         n_iter, count = self.n_iter[context.n_sources < context.n_usable], context.n_sources
         return FullRank(n_iter, count, block=max(block, 1), reference=context.reference, prior_weight=8.0)
 

@@ -21,28 +21,35 @@ from torchbss.pipeline.recipe import Stage
 from torchbss.pipeline.state import Context, Estimate, Transform
 
 Frame = int | Callable[[Context], int]
+Hop = int | None | Callable[[Context], int | None]
 
 
 class SpectralStage(Stage):
-    """A stage with a frame of its own: ``n_fft`` is samples, or a function of the context."""
+    """A stage with a frame of its own: ``n_fft`` and ``hop`` are samples, or functions of the context."""
 
     takes_pieces = True
 
-    def __init__(self, n_fft: Frame, hop: int | None = None) -> None:
+    def __init__(self, n_fft: Frame, hop: Hop = None) -> None:
         super().__init__()
         self.n_fft, self.hop = n_fft, hop
 
+    def is_needed(self, context: Context) -> bool:
+        return context.n_sources > 0
+
     def frame(self, context: Context) -> int:
         return self.n_fft(context) if callable(self.n_fft) else self.n_fft
+
+    def step(self, context: Context) -> int:
+        return stft.hop_length(self.frame(context), self.hop(context) if callable(self.hop) else self.hop)
 
     def plan(self, context: Context) -> Any:
         return self.frame(context)
 
     def frame_count(self, context: Context) -> int:
-        return stft.frame_count(context.n_heard, self.frame(context), self.hop)
+        return stft.frame_count(context.n_heard, self.frame(context), self.step(context))
 
     def transform(self, estimate: Estimate, context: Context) -> Transform:
-        return Transform(self.frame(context), estimate.mixture.shape[-1], context.lengths, self.hop)
+        return Transform(self.frame(context), estimate.mixture.shape[-1], context.lengths, self.step(context))
 
 
 class Dereverberate(SpectralStage):

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchbss import stft
-from torchbss.core.channels import live_channel
+from torchbss.core.channels import channel_picker
+from torchbss.core.turns import Turns
 from torchbss.parts.directions import DirectionFinder
 from torchbss.parts.talkers import Steering
 
@@ -27,10 +28,12 @@ class Context:
     lengths: Tensor | None = None  # (item,) samples, of a padded batch
     array: DirectionFinder | None = None  # its `positions` are the microphones'
     azimuths: Tensor | None = None  # (direction,) degrees
+    activity: Turns | None = None  # (source, start, end) in seconds, the same for all items
     delays: Tensor | None = None  # (item, talker, channel) seconds: where an earlier chunk found the talkers
     inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
     batch_shape: torch.Size | None = None  # the leading axes that the caller's values for each item have
     surveyed: tuple[str, ...] | None = None  # for a chunk of a long recording: the notes on the whole
+    n_wanted: int | None = None  # the samples whose outputs are used; those after them are only to learn from
     n_idle: int = 0  # channels that are known to add nothing: dead, muted or copies
     n_unmuted: int | None = None  # about so many samples are left, if much of the recording was muted
 
@@ -81,7 +84,11 @@ class Estimate:
 
     def reference(self, context: Context) -> Tensor:
         """The mixture's reference channel or its stand-in, ``(item, 1, sample)``."""
-        return live_channel(self.mixture, context.reference)
+        return self.as_reference(context)(self.mixture)
+
+    def as_reference(self, context: Context) -> Filter:
+        """What takes that channel of any signal."""
+        return channel_picker(self.mixture, context.reference)
 
     def separated(self, sources: Tensor, by: Filter, **changes: Any) -> "Estimate":
         """With new ``sources``, which are ``by(mixture)``."""

@@ -1,0 +1,44 @@
+"""From evidence over time to turns."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import avg_pool1d
+
+from torchbss.core import turns
+
+PAUSE = 1.0  # seconds that a turn may hold
+SURE, LIKELY, LEAST_SHARE, LEAST_TURN = 20.0, 4.0, 0.1, 60.0  # a talker's points of speech in a print, and in a turn
+LEAD = 0.08  # seconds by which a turn begins before its first clear sound
+LEVEL_STEP = 0.05  # seconds
+LOUD, AUDIBLE, LEAKED = 0.1, 3e-3, 0.02  # of a source's loud moments' power; and the last of all sources' at the time
+
+
+def _of(values: np.ndarray, run: turns.Turn) -> np.ndarray:
+    return values[run.talker, int(run.start) : int(run.end)]
+
+
+def _runs(likely: np.ndarray, sure: np.ndarray, step: float) -> turns.Turns:
+    """In steps: where a talker is likely and once is sure, with the pauses between."""
+    return turns.joined((run for run in turns.of_table(likely) if _of(sure, run).any()), PAUSE / step)
+
+
+def turns_by_shares(shares: Tensor, weights: Tensor, step: float, seconds: float) -> turns.Turns:
+    """From each talker's shares ``(talker, print)`` of the points of speech ``(print,)``, ``step`` seconds apart."""
+    points = shares * weights
+    nearby = avg_pool1d(torch.cat([points, weights[None]]), 3, 1, 1).numpy()
+    runs = _runs(nearby[:-1] > np.maximum(LEAST_SHARE * nearby[-1], LIKELY), nearby > SURE, step)
+    kept = (run for run in runs if _of(points.numpy(), run).sum() > LEAST_TURN)
+    return turns.within(turns.joined((k, start * step - LEAD, end * step) for k, start, end in kept), 0, seconds)
+
+
+def turns_by_level(sources: Tensor, sample_rate: float) -> turns.Turns:
+    """Where each of ``(source, sample)`` is near its own loudest, and is more than what leaks from the others."""
+    size = max(round(LEVEL_STEP * sample_rate), 1)
+    power = avg_pool1d(sources.detach().double().square(), size, ceil_mode=True).cpu().numpy()
+    loudest = np.quantile(power, 0.98, axis=1, keepdims=True)
+    own = power > LEAKED * power.sum(0)
+    sure = (power > LOUD * np.maximum(loudest, LEAKED * loudest.max())) & (power > 5 * LEAKED * power.sum(0))
+    runs, step = _runs(own & (power > AUDIBLE * loudest), sure, size / sample_rate), size / sample_rate
+    found = turns.joined((k, start * step, end * step) for k, start, end in runs)
+    return turns.within(found, 0, sources.shape[1] / sample_rate)

@@ -1,0 +1,79 @@
+"""The stages for recordings whose talkers were counted, or whose turns are known."""
+
+import torch
+from torch import Tensor
+
+from torchbss import stft
+from torchbss.algorithms.clustering import CACGMM
+from torchbss.core import turns
+from torchbss.parts.talkers import BAND
+from torchbss.pipeline.recipe import Stage
+from torchbss.pipeline.stages import Frame, SpectralStage
+from torchbss.pipeline.state import Context, Estimate, Transform
+
+BEFORE, AFTER = 0.2, 0.4  # seconds round a turn in which its talker may be heard: edges are rough, and rooms echo
+FADE = 0.05  # seconds
+
+
+def may_talk(context: Context, times: Tensor) -> Tensor:
+    """``(source, time)`` from 0 to 1."""
+    heard = turns.widened(context.activity or (), BEFORE - FADE, AFTER - FADE)
+    return turns.as_table(heard, context.n_sources, times, FADE)
+
+
+def frame_times(transform: Transform, context: Context, like: Tensor) -> Tensor:
+    """The middle of each frame of the spectra ``like``, in seconds."""
+    steps = torch.arange(like.shape[-1], dtype=like.dtype.to_real(), device=like.device) + 1
+    return (steps * stft.hop_length(transform.n_fft, transform.hop) - transform.n_fft / 2) / context.sample_rate
+
+
+class GuidedCluster(SpectralStage):
+    """:class:`~torchbss.CACGMM` whose classes may hold only the frames of their talkers' turns."""
+
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int) -> None:
+        super().__init__(n_fft, hop)
+        self.n_iter = n_iter
+
+    def is_needed(self, context: Context) -> bool:
+        return bool(context.activity)
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        transform = self.transform(estimate, context)
+        X, tied_bins = transform(estimate.mixture), max(round(BAND / 2 / context.sample_rate * transform.n_fft), 1)
+        method = CACGMM(self.n_iter, noise=True, tied_bins=tied_bins, reference=context.reference)
+        found = method.solve(X, transform.frames, activity=may_talk(context, frame_times(transform, context, X)))
+        return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))
+
+
+class Mute(Stage):
+    """Silences each source between its talker's turns."""
+
+    takes_pieces = True
+
+    def is_needed(self, context: Context) -> bool:
+        return context.activity is not None
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        y = estimate.sources
+        gains = may_talk(context, torch.arange(y.shape[-1], dtype=y.dtype, device=y.device) / context.sample_rate)
+
+        def muted(rows: Tensor) -> Tensor:
+            return rows[:, : context.n_sources] * gains
+
+        return estimate.refined(muted(y), muted)
+
+
+class Leftover(Stage):
+    """Adds a row with what the sources leave of the reference channel."""
+
+    takes_pieces = True
+
+    def forward(self, estimate: Estimate, context: Context) -> Estimate:
+        before, prefilter, reference = estimate.filter, estimate.prefilter, estimate.as_reference(context)
+
+        def with_rest(mixture: Tensor, sources: Tensor) -> Tensor:
+            talkers = sources[:, : context.n_sources]
+            return torch.cat([talkers, reference(mixture) - talkers.sum(1, keepdim=True)], 1)
+
+        rows = with_rest(estimate.mixture, estimate.sources)
+        return estimate.replace(sources=rows, filter=lambda x: with_rest(prefilter(x), before(x)))
