@@ -17,8 +17,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import torchbss
+from torchbss import stft
 from torchbss.kernels import ops
 from torchbss.kernels.cuda import launcher
+from torchbss.parts.noise import noise_floor
 
 N_FFT = 16
 SHOWN = ("KIND", "POOLED", "RULE", "CONTRAST", "WANTED", "K", "HELD")
@@ -36,7 +38,34 @@ def exercise(channels: int, frames: int, dtype: torch.dtype, every_rule: bool) -
     for separator in separators:
         separator(X)
     torchbss.AuxIVA(1)(X.requires_grad_()).real.sum().backward()
-    ops.correlate(X, X)
+    ops.correlate(X := X.detach(), X)
+    exercise_the_default(X)
+    power = ops.squared(X)
+    ops.steer_from_past_backward(X, X, power, X, 1, 1)
+    ops.prediction_error(X, power[:, :1], 1, 1, 1e-5)
+    if every_rule:
+        torchbss.TISS(1, taps=1)(X)
+        ops.regress_on_past(X, X, power[:, :1], 1, 1, 1e-5)
+
+
+def exercise_the_default(X: torch.Tensor) -> None:
+    """Its primitives one by one, since it indexes with what they return."""
+    (_, channels, bins, frames), signal, power = X.shape, X.mT.contiguous(), ops.squared(X)
+    one, mask, variances = power[:, :1], power[:, :1, :1], power.new_zeros(1, channels + 1, frames, bins)
+    R = X.new_zeros(1, bins, channels + 1, channels, channels)
+    stft.istft(stft.stft(power, N_FFT), frames)
+    noise_floor(one, mask)
+    torchbss.Bands()(power, (), mask)
+    ops.activity(power, mask)
+    ops.assign(R.real)
+    ops.best_path(power.new_zeros(1, 48, 2, 9), torch.zeros(1, 2, 2).long(), None, power.new_zeros(1, 48, 48), 0)
+    ops.loaded_inverse(R, 0.03, 1e-12)
+    ops.cluster(signal, R, R[..., 0, 0].real, variances, 2)
+    ops.guide_shares(X, X[:, :1], one[..., :1], one[..., :1], mask)
+    ops.pooled_variances(variances, variances, mask, 1e-4)
+    ops.gaussian_statistics(signal, R, variances, frames)
+    ops.gaussian_filter(signal, R, variances, R[:, :, 1:, 0], frames)
+    ops.covariance_step(R, R, R, 1e-5)
 
 
 def build(architecture: int, *case: Any) -> dict[str, Any]:

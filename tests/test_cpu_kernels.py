@@ -3,12 +3,12 @@
 import subprocess
 import sys
 
+import kernel_cases
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
 
 import torchbss
-from torchbss.kernels import beamforming, cpu, reference, rules, spatial
+from torchbss.kernels import beamforming, cpu, reference, rules
 from torchbss.kernels.cpu import threads
 
 BATCH, BINS, FRAMES = 2, 139, 391
@@ -24,10 +24,12 @@ def data(request):
 
 
 def agree(name, *inputs):
-    results = getattr(cpu, name)(*inputs), (vars(reference) | vars(spatial) | vars(beamforming))[name](*inputs)
-    for found, wanted in zip(*map(tree_leaves, results), strict=True):
+    for found, wanted in kernel_cases.pairs(getattr(cpu, name)(*inputs), name, inputs):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
-        assert (found - wanted).norm() <= 300 * torch.finfo(wanted.dtype).eps * wanted.norm()
+        if wanted.dtype == torch.long:
+            assert torch.equal(found, wanted), name
+        else:
+            assert (found - wanted).norm() <= 300 * torch.finfo(wanted.dtype).eps * wanted.norm(), name
 
 
 def counts(X):
@@ -156,8 +158,21 @@ def test_spatial_mixtures(data, shared_activity):
     weights = torch.cat([weights, weights[:, :1].flip(-1)], 1) ** 4
     R, X, variances = reference.covariance(X, weights) / FRAMES, X.mT, weights.mT + 0.1
     agree("cluster", X, R, weights.sum(-1).mT, variances[..., :1] if shared_activity else variances, 2)
-    agree("gaussian_statistics", X, R, variances)
-    agree("gaussian_filter", X, R, variances, W)
+    agree("gaussian_statistics", X, R, variances, FRAMES)
+    agree("gaussian_filter", X, R, variances, W, FRAMES)
     agree("covariance_and_total", X.mT, weights)
     agree("souden", beamforming.covariance_and_total(X.mT, weights), weights[:, : X.shape[1], 0, 0])
-    agree("covariance_step", R, R.flip(1), R.flip(2))
+    agree("covariance_step", R, R.flip(1), R.flip(2), 1e-5)
+
+
+def test_levels_frames_paths_and_blocks(data):
+    channels, dtype = data[0].shape[1], data[0].dtype
+    for calls in (
+        kernel_cases.on_levels(channels, BINS, 45, dtype),
+        kernel_cases.on_levels(1, 1, 9, dtype),
+        kernel_cases.on_frames(dtype.to_real()),
+        kernel_cases.on_paths(21, dtype.to_real()),
+        kernel_cases.on_mixtures(channels, 3, 21, 45, dtype),
+    ):
+        for call in calls:
+            agree(*call)

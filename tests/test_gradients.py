@@ -1,5 +1,6 @@
 """Gradients are true, cheap to keep, blind to padding, and finite on bad items."""
 
+import kernel_cases
 import pytest
 import torch
 from layer_cases import (
@@ -22,7 +23,7 @@ from torch import nn
 from torch.func import functional_call
 
 import torchbss
-from torchbss.kernels import ops
+from torchbss.kernels import levels, ops
 
 
 def assert_true_gradient(function, value, step=1e-6):
@@ -284,7 +285,9 @@ def operator_inputs():
     V = torch.stack([W @ W.mH, W.mH @ W], 2)
     gaussians = torch.cat([V, W[:, :, :, None]], -2).permute(0, 2, 3, 4, 1)[:, :, None].repeat(1, 1, 3, 1, 1, 1)
     members = torch.eye(3).repeat(1, 2)[None].double()
+    calls = *kernel_cases.on_levels(2, 3, 9, X.dtype), *kernel_cases.on_paths(3, torch.double)
     return {
+        **{name: inputs for name, *inputs in (*calls, *kernel_cases.on_frames(torch.double))},
         "demix": (W, X),
         "correlate": (X.flip(-1), X),
         "power": (W, X, False),
@@ -298,9 +301,10 @@ def operator_inputs():
         "steer_backward": (W, V, W.flip(0)),
         "map_update": (X, W, W.flip(0), gaussians, shares[:, :1], members, frames, steps, "laplace", "iss", 0.0, 1),
         "cluster": (X.mT, V, weights[..., 0].mT, weights.mT, 2),
-        "gaussian_statistics": (X.mT, V, weights.mT),
-        "gaussian_filter": (X.mT, V, weights.mT, W),
-        "covariance_step": (V, V.flip(0), V.flip(1)),
+        "gaussian_statistics": (X.mT, V, weights.mT, X.shape[3]),
+        "gaussian_filter": (X.mT, V, weights.mT, W, X.shape[3]),
+        "covariance_step": (V, V.flip(0), V.flip(1), 1e-5),
+        "loaded_inverse": (V, 0.1, 1e-9),
         "covariance_and_total": (X, weights),
         "souden": (V.cumsum(2), torch.eye(2).long()),
         "assign": (weights[:, :, :3, :3],),
@@ -325,4 +329,9 @@ def test_opcheck(name):
         else value
         for value in operator_inputs()[name]
     ]
-    assert set(torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs).values()) == {"SUCCESS"}
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    # Cutting bands, blocks or matrices of symbolic size takes the compiler many seconds, and no separator is compiled.
+    is_cut = hasattr(levels, name) or name in ("best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse")
+    checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
+    found = torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs, test_utils=checks)
+    assert set(found.values()) == {"SUCCESS"}

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 PACKAGE = Path(__file__).parents[1] / "torchbss"
-LAYERS = ["core", "stft", "geometry", "kernels", "parts", "algorithms", "chunks", "pipeline", "api", "estimators"]
+LAYERS = ["core", "geometry", "kernels", "stft", "parts", "algorithms", "chunks", "pipeline", "api", "estimators"]
 LAYERS += ["io", "arrays", "data", "plots", "experiments", "cli"]
 
 

@@ -7,11 +7,12 @@ import sys
 import tempfile
 from pathlib import Path
 
+import kernel_cases
 import pytest
 import torch
 
 import torchbss
-from torchbss.kernels import beamforming, ops, reference, spatial
+from torchbss.kernels import ops, reference
 from torchbss.kernels.rules import RULES
 
 pytest.importorskip("triton")
@@ -87,9 +88,11 @@ def assert_near(found, expected, label):
 
 def check(*calls):
     for name, *inputs in calls:
+        inputs = [value.to(DEVICE) if torch.is_tensor(value) else value for value in inputs]
         with torchbss.use_backend("triton"):
             found = getattr(ops, name)(*inputs)
-        assert_near(found, getattr(reference, name)(*inputs), name)
+        for pair in kernel_cases.pairs(found, name, inputs):
+            assert_near(*pair, name)
 
 
 def check_gradients(*calls):
@@ -97,7 +100,7 @@ def check_gradients(*calls):
     for name, *inputs in calls:
         inputs = [value.detach().requires_grad_() if torch.is_tensor(value) else value for value in inputs]
         leaves = [value for value in inputs if torch.is_tensor(value)]
-        expected = getattr(reference, name)(*inputs)
+        expected = kernel_cases.SPECIFICATIONS[name](*inputs)
         grad = torch.randn_like(expected)
         with torchbss.use_backend("triton"):
             found = torch.autograd.grad(getattr(ops, name)(*inputs), leaves, grad, materialize_grads=True)
@@ -238,17 +241,37 @@ def test_every_kernel_builds_with_no_spill_and_no_tensor_core(architecture, chan
     assert set(re.findall(r"@kernel\ndef (\w+)", sources)) == set(re.findall(r" (_\w+)", done.stdout))
 
 
-def test_spatial_mixtures_run_on_the_simpler_kernels():
+def test_beamformers_run_on_the_simpler_kernels():
     problem = Problem(2, 3, batch=1, bins=2)
-    X, R, variances = problem.X.mT, problem.hermitian(1, 2, 3), problem.positive(1, 3, problem.T, 2)
-    for name, *inputs in [
-        ("cluster", X, R, problem.positive(1, 2, 3), variances, 2),
-        ("gaussian_statistics", X, R, variances),
-        ("gaussian_filter", X, R, variances, problem.W),
-        ("covariance_step", R, R.flip(1), R.flip(2)),
-        ("covariance_and_total", problem.X, variances.mT),
-        ("souden", R.cumsum(2), problem.positive(1, 2)),
-    ]:
-        with torchbss.use_backend("triton"):
-            found = getattr(ops, name)(*inputs)
-        torch.testing.assert_close(found, (vars(spatial) | vars(beamforming))[name](*inputs))
+    check(("covariance_and_total", problem.X, problem.positive(1, 3, 2, problem.T)))
+    check(("souden", problem.hermitian(1, 2, 3).cumsum(2), problem.positive(1, 2)))
+
+
+@pytest.mark.parametrize(
+    "size", [(2, 3, 3, 13, torch.cfloat), (3, 2, 2, 9, torch.cdouble, 1), (5, 3, 1, 7, torch.cdouble, 1)]
+)
+def test_spatial_mixtures(size):
+    torch.manual_seed(0)
+    check(*kernel_cases.on_mixtures(*size))
+
+
+@pytest.mark.parametrize("size", [(2, 2, 9, torch.cfloat), (3, 4, 37, torch.cdouble, 1)])
+def test_levels_frames_and_paths(size):
+    torch.manual_seed(0)
+    real = size[3].to_real()
+    check(*kernel_cases.on_levels(*size), *kernel_cases.on_frames(real), *kernel_cases.on_paths(size[2], real))
+
+
+@pytest.mark.parametrize("size", [1, 2, 6])
+def test_assignment(size):
+    torch.manual_seed(0)
+    check(("assign", torch.cat([torch.randn(34, size, size), torch.full((1, size, size), torch.nan)])))
+
+
+def test_the_past_and_its_gradients():
+    problem = Problem(3, 3, batch=1, bins=2, frames=37)
+    X, weights = problem.X, problem.positive(1, 3, 2, 37)
+    check(("regress_on_past", X.flip(1), X[:, :, :1].expand_as(X), weights[:, :1, :1], 5, 2, 1e-2))
+    steering = ("steer_from_past", problem.W, X.flip(1), X, weights[:, :, :1], 2, 1)
+    check(steering, ("subtract_past", X[:, :1], problem.noise(1, 2, 2, 3, 1), X, 3))
+    check_gradients(steering, ("prediction_error", X[:, :2, :1], weights[:, :1, :1], 1, 1, 1e-2))

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchbss.kernels import ops
+
 HOPS_PER_FRAME = 4
 LONGEST_FRAME = 2**20
 Count = TypeVar("Count", int, Tensor)
@@ -57,22 +59,19 @@ def stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
     True
     """
     hop, samples = hop_length(n_fft, hop), x.shape[-1]
-    padded = pad(x, (n_fft - hop, frame_count(samples, n_fft, hop) * hop - samples))
-    window = torch.hann_window(n_fft, dtype=x.dtype, device=x.device)
-    return torch.fft.rfft(padded.unfold(-1, n_fft, hop) * window).mT.contiguous()
+    window, count = torch.hann_window(n_fft, dtype=x.dtype, device=x.device), frame_count(samples, n_fft, hop)
+    frames = ops.cut_frames(x.reshape(x.shape[:-1].numel(), samples), window, hop, count)
+    return torch.fft.rfft(frames.view(*x.shape[:-1], count, n_fft)).mT.contiguous()
 
 
 def istft(X: Tensor, length: int, hop: int | None = None) -> Tensor:
     """Complex ``(..., freq, frame)`` to real ``(..., length)``: the least-squares inverse of :func:`stft`."""
     n_fft = 2 * (X.shape[-2] - 1)
     hop = hop_length(n_fft, hop)
-    spare, overlaps = -n_fft % hop, -(-n_fft // hop)
-    window = pad(torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device), (spare, 0)).view(overlaps, hop)
+    window = torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device)
+    hops = (pad(window, (-n_fft % hop, 0)) if n_fft % hop else window).view(-1, hop)
+    window = (hops / hops.square().sum(0)).flatten()[-n_fft:]
     spectra = X.mT.clone(memory_format=torch.contiguous_format)
-    spectra.imag[..., :: n_fft // 2] = 0  # cuFFT, unlike the CPU's, does not ignore these
-    frames = pad(torch.fft.irfft(spectra), (spare, 0)) if spare else torch.fft.irfft(spectra)
-    hops = frames.unflatten(-1, (overlaps, hop)) * (window / window.square().sum(0))
-    summed = hops[..., -1, :].clone()
-    for shift in range(1, overlaps):
-        summed[..., :-shift, :] += hops[..., shift:, -1 - shift, :]
-    return summed.flatten(-2)[..., :length]
+    spectra.imag[..., :: n_fft // 2].zero_()  # cuFFT, unlike the CPU's, does not ignore these
+    frames, length = torch.fft.irfft(spectra).reshape(-1, X.shape[-1], n_fft), min(length, X.shape[-1] * hop)
+    return ops.overlap_add(frames, window, hop, length).view(*X.shape[:-2], length)

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from torchbss.algorithms.base import Solution, SpectralSeparator
 from torchbss.core.batches import per_item
@@ -88,16 +89,16 @@ class CACGMM(SpectralSeparator):
                 )
         if masks is None:
             masks = scrambled(count, frames, 0, mask)[None, :, None] ** 4 + 1e-3 if activity is None else mask
-            masks = masks * (1 if activity is None else activity.where(mask.bool(), 0))
+            masks = masks * (1 if activity is None else mixture.trimmed(activity))
             masks = masks / (masks.sum(1, keepdim=True) + SILENCE)
-        activity = mask.expand(-1, count, -1, -1) if activity is None else activity.where(mask.bool(), 0)
-        masks = masks.where(mask.bool(), 0).expand(batch, -1, bins, -1)
+        activity = mask.expand(-1, count, -1, -1) if activity is None else mixture.trimmed(activity)
+        masks = mixture.trimmed(masks).expand(batch, -1, bins, -1)
         heard = ops.demix(
             row := mixture.reference_row(whole_number("reference", self.reference, 0, channels - 1)), mixture.signal
         )
         if self.noise:
             noise = _by_level(mixture) if noise is None else per_item(noise, X, batch_shape, 3, "noise").to(mask)
-            above = 0.999 - 0.998 * noise.where(mask.bool(), 1)
+            above = 0.999 - 0.998 * mixture.trimmed(noise, 1)
             noise = 1 - above * activity.amax(1, keepdim=True)
             masks, activity = torch.cat([masks * (1 - noise), noise], 1), torch.cat([activity * above, noise], 1)
         masks, covariances = self._fit(mixture, masks, activity, count)
@@ -110,16 +111,17 @@ class CACGMM(SpectralSeparator):
 
     def _fit(self, mixture: WhiteMixture, masks: Tensor, activity: Tensor, count: int) -> tuple[Tensor, Tensor]:
         V = ops.covariance(mixture.signal, masks / (channel_power(mixture.signal) + SILENCE))
-        signal, counts, activity = mixture.frame_major, (masks * mixture.mask).sum(-1).mT, activity.mT.contiguous()
+        signal, activity = mixture.frame_major, activity.mT.contiguous()
         if self.tied_bins is None:
-            masks, V, _ = ops.cluster(signal, V, counts, activity, self.n_iter)
+            masks, V, _ = ops.cluster(signal, V, (masks * mixture.mask).sum(-1).mT, activity, self.n_iter)
             return masks.mT.contiguous(), V
-        masks, own = masks.mT, activity[:, :count]
+        masks, counts = masks.mT, torch.ones_like(V[..., 0, 0].real)
         for done in range(0, self.n_iter, RETIE_EVERY):
-            shares = band_means(masks[:, :count] * own, self.tied_bins)
-            shares = spread(shares / (shares.sum(1, keepdim=True) + SILENCE) + LEAST_SHARE, self.tied_bins, V.shape[1])
-            tied = torch.cat([own * shares, activity[:, count:].expand(-1, -1, -1, V.shape[1])], 1)
-            masks, V, _ = ops.cluster(signal, V, torch.ones_like(counts), tied, min(RETIE_EVERY, self.n_iter - done))
+            shares = band_means(activity[:, :count] * masks[:, :count], self.tied_bins)
+            shares = shares / (shares.sum(1, keepdim=True) + SILENCE) + LEAST_SHARE
+            shares = pad(shares, (0, 0, 0, 0, 0, masks.shape[1] - count), value=1)  # the noise is not tied
+            tied = activity * spread(shares, self.tied_bins, V.shape[1])
+            masks, V, _ = ops.cluster(signal, V, counts, tied, min(RETIE_EVERY, self.n_iter - done))
         return masks.mT.contiguous(), V
 
     def _aligned(self, mixture: WhiteMixture, masks: Tensor, covariances: Tensor, count: int) -> Tensor:

@@ -14,18 +14,16 @@ from torchbss.core.devices import is_surely_zero
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
 from torchbss.kernels.rules import abs2
-from torchbss.kernels.spatial import SILENCE, identity_like, trace
+from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.covariance_priors import SectorCovariances
-from torchbss.parts.models import mean_over_frames
 from torchbss.parts.noise import noise_floor
 from torchbss.parts.priors import BeamformerPrior, SectorGaussians
-from torchbss.parts.smoothing import band_means, from_blocks, smoothed, spread, to_blocks, with_neighbours
+from torchbss.parts.smoothing import with_neighbours
 from torchbss.parts.whitening import WhiteMixture, whiten
 
 LOADING = 1e-4  # of a white signal's covariance
 LEAKAGE, LEAST_VARIANCE = 3e-3, 1e-4  # of a source's mean power: at the start, and later
 FIRST_NOISE = 0.03  # of the noise floor, for a guide that leaves nothing over
-SOURCE_REACH, NOISE_BINS = 2, 32  # bins over which variances are smoothed
 NEIGHBOURS, WHOLE = 0.3, 0.1  # what the next blocks, and the mean of all, count for in a block's covariance
 
 
@@ -86,9 +84,10 @@ class FullRank(SpectralSeparator):
     ) -> Solution:
         mixture, sectors, count = whiten(X, lengths), None, self.n_sources
         if guide is not None:
-            guide = per_item(guide, X, batch_shape, 3, "guide").to(X.dtype).where(mixture.mask.bool(), 0)
+            guide = per_item(guide, X, batch_shape, 3, "guide").to(X.dtype)
             if guide.shape[1:] != (count := count or guide.shape[1], *X.shape[2:]):
                 raise ValueError(f"guide must hold {count} spectra like the input's, not {tuple(guide.shape[1:])}")
+            guide = mixture.trimmed(guide)
         if self.prior is not None:
             count = count or (X.shape[1] if self.prior.azimuths is None else len(self.prior.azimuths))
             sectors = SectorCovariances(self.prior, (prior or self.prior()).flattened(X, batch_shape, count), X, count)
@@ -102,7 +101,7 @@ class FullRank(SpectralSeparator):
         R, variances = self._fit(mixture, R, variances, covariances, sectors)
         moving = None if moving is None else per_item(moving, X, batch_shape, 0, "moving").to(mixture.mask)
         if moving is None or is_surely_zero(moving):
-            wiener = _wiener_filter(R, variances, row)
+            wiener = _wiener_filter(R, variances, row, X.shape[3])
         else:
             wiener = self._following(mixture, R, variances, row, moving)
         return Solution(
@@ -153,55 +152,39 @@ class FullRank(SpectralSeparator):
 
         for _ in range(self.n_iter):
             R = towards_prior(R)
-            ratios, A, B = ops.gaussian_statistics(mixture.frame_major, R, variances)
-            R, variances = (
-                _stepped(R, A, B),
-                _pooled(variances * (ratios + SILENCE).sqrt(), LEAST_VARIANCE, mixture.mask.mT),
-            )
+            ratios, A, B = ops.gaussian_statistics(mixture.frame_major, R, variances, variances.shape[2])
+            R, variances = _stepped(R, A, B), ops.pooled_variances(variances, ratios, mixture.mask, LEAST_VARIANCE)
         return towards_prior(R), variances
 
     def _following(self, mixture: WhiteMixture, R: Tensor, variances: Tensor, row: Tensor, moving: Tensor) -> Callable:
         """The Wiener filter after two more steps on ``R``, which each block takes on the frames in and around it."""
-        batch, _, frames, _ = variances.shape
-        signal, variances = (to_blocks(part, self.block, -2) for part in (mixture.frame_major, variances))
-        R, row, moving = (part.repeat_interleave(len(signal) // batch, 0) for part in (R, row, moving))
-        whole = WHOLE * (self.block / mixture.frames).clamp(max=1)[:, None, None, None, None]
+        batch, blocks = len(R), -(-variances.shape[2] // self.block)
+        R, row, moving = (part[:, None].expand(-1, blocks, *part.shape[1:]).flatten(0, 1) for part in (R, row, moving))
+        nearby = with_neighbours(torch.eye(blocks, dtype=moving.dtype, device=R.device), 1, NEIGHBOURS)
+        shares = nearby + WHOLE * (self.block / mixture.frames).clamp(max=1)[:, None, None]
         for _ in range(2):
-            sums = ops.gaussian_statistics(signal, R, variances)[1:]
-            totals = (
-                (whole * each.unflatten(0, (batch, -1)).sum(1)).repeat_interleave(len(R) // batch, 0) for each in sums
-            )
-            A, B = (with_neighbours(each, batch, NEIGHBOURS) + total for each, total in zip(sums, totals, strict=True))
-            R = R + moving[:, None, None, None, None] * (_stepped(R, A, B) - R)
-        wiener = _wiener_filter(R, variances, row)
-        return lambda signal: from_blocks(wiener(to_blocks(signal, self.block, -2)), batch, frames, -1)
+            sums = ops.gaussian_statistics(mixture.frame_major, R, variances, self.block)[1:]
+            A, B = (shares @ torch.view_as_real(each).view(batch, blocks, -1) for each in sums)
+            stepped = _stepped(R, *(torch.view_as_complex(each.view(*R.shape, 2)) for each in (A, B)))
+            R = R.lerp(stepped, moving[:, None, None, None, None].to(R.dtype))
+        return _wiener_filter(R, variances, row, self.block)
 
 
 def _start(mixture: WhiteMixture, guide: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
     """Covariances under the guide's squared masks, and its power as frame-major variances. What it leaves is noise."""
-    heard, mask = ops.demix(row, mixture.signal), mixture.mask
-    gain = abs2(row.detach()).sum(-1).mT[..., None].rsqrt()  # to a mean power of one in each bin
-    heard, guide = heard * gain, guide * gain
-    level = abs2(heard)
-    noise = abs2(heard - guide.sum(1, keepdim=True)) + FIRST_NOISE * noise_floor(level, mask) * mask
-    power = torch.cat([abs2(guide), noise], 1)
-    R = ops.covariance(mixture.signal, (power / (power.sum(1, keepdim=True) + SILENCE)).square())
-    variances = (power / (mean_over_frames(power, mask) + SILENCE)).mT.contiguous()
-    return R / mixture.frames[:, None, None, None, None] + LOADING * identity_like(R), _pooled(
-        variances, LEAKAGE, mask.mT
-    )
+    gains, mask = abs2(row.detach()).sum(-1, keepdim=True).rsqrt(), mixture.mask  # to a mean power of one in each bin
+    heard = ops.demix(row * gains, mixture.signal)
+    floors = FIRST_NOISE * noise_floor(ops.squared(heard), mask)
+    shares, variances = ops.guide_shares(guide, heard, gains.transpose(1, 2), floors, mask)
+    R = ops.covariance(mixture.signal, shares) / mixture.frames[:, None, None, None, None]
+    return R.add(identity_like(R), alpha=LOADING), ops.pooled_variances(variances.mT.contiguous(), None, mask, LEAKAGE)
 
 
 def _stepped(R: Tensor, A: Tensor, B: Tensor) -> Tensor:
-    return ops.covariance_step(R, A, B) + LOADING / 10 * identity_like(R)
+    return ops.covariance_step(R, A, B, LOADING / 10)
 
 
-def _pooled(variances: Tensor, least: float, valid: Tensor) -> Tensor:
-    noise = spread(band_means(variances[:, -1:], NOISE_BINS), NOISE_BINS, variances.shape[-1])
-    return torch.cat([smoothed(variances[:, :-1], SOURCE_REACH), noise], 1).add_(valid, alpha=least)
-
-
-def _wiener_filter(R: Tensor, variances: Tensor, row: Tensor) -> Callable[[Tensor], Tensor]:
+def _wiener_filter(R: Tensor, variances: Tensor, row: Tensor, block: int) -> Callable[[Tensor], Tensor]:
     """From a white frame-major signal to the sources, ``(B, N, F, T)``."""
     rows = (row[..., None] * R[:, :, :-1]).sum(-2)
-    return lambda signal: ops.gaussian_filter(signal, R, variances, rows).mT
+    return lambda signal: ops.gaussian_filter(signal, R, variances, rows, block).mT

@@ -51,14 +51,14 @@ class Iteration:
 
     def guided_start(self, guide: Tensor, state: State) -> tuple[Tensor, State]:
         """A demixing matrix near rough sources ``(B, n_rows, F, T)``, fitted to the weights of those sources."""
-        mixture = self.mixture
+        mixture, guide = self.mixture, self.mixture.trimmed(guide.to(self.mixture.signal.dtype))
         # A row past the mixture's rank starts on a dead channel, which it would otherwise leave to a talker's row.
-        guide = torch.where(mixture.mask.bool() & mixture.within_rank(self.n_rows), guide.to(mixture.signal.dtype), 0)
-        level = mean_over_frames(abs2(guide), mixture.mask)
-        guide = guide * (level + FLOOR**2 * level.mean((1, 2), keepdim=True) + FLOOR**4).rsqrt()
-        W = completed(ops.correlate(guide, mixture.signal) / mixture.frames[:, None, None, None], mixture, least=1)
-        power = abs2(guide).mean(2, keepdim=True) if self.model.across_bins else abs2(guide)
-        weights, state = self.model(power, state, mixture.mask)
+        is_used, power = mixture.within_rank(self.n_rows), ops.squared(guide)
+        level = mean_over_frames(power, mixture.mask) * is_used
+        gains = is_used * (level + FLOOR**2 * level.mean((1, 2), keepdim=True) + FLOOR**4).rsqrt()
+        rows = ops.correlate(guide, mixture.signal) * (gains.transpose(1, 2) / mixture.frames.view(-1, 1, 1, 1))
+        W, power = completed(rows, mixture, least=1), power * gains.square()
+        weights, state = self.model(power.mean(2, True) if self.model.across_bins else power, state, mixture.mask)
         return self._update(W, weights, None, RULES["iss"], 3), state
 
     def cost(self, W: Tensor, state: State) -> Tensor | None:

@@ -83,6 +83,7 @@ def _exercises(x: Tensor) -> dict[str, Callable[[], object]]:
     prior = torchbss.BeamformerPrior(MICS, SPEECH_RATE, N_FFT).to(x.device)
     return {
         "blind": partial(separated, "blind"),
+        "fdica": partial(separated, "fdica", n_iter=2, update="iss", model="bands"),
         "mvdr": partial(separated, "mvdr"),
         "ilrma": partial(separated, "ilrma", n_iter=2, start="whitening"),
         "map_ica": partial(separated, "map_ica_paper", n_iter=3, n_fft=N_FFT, mic_positions=MICS),

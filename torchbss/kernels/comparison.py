@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-8}  # of the error's norm over the result's
-# The most items, bins and frames. These still span several programs, and each layout that a length may select.
-LIMITS = {"B": 2, "F": 35, "T": 4200}
+# The least and greatest size of an axis that is cut. Items, bins and frames still span several programs, and are enough
+# to condition a covariance. T is a length that selects a kernel's layout, and L one that does not.
+LIMITS = {"B": (1, 2), "F": (1, 35), "T": (64, 4200), "L": (600, 600)}
 Noise = Callable[..., Tensor]
 
 
@@ -41,15 +42,24 @@ KINDS: dict[str, Callable[..., Tensor]] = {
     "gaussians_by_bin": lambda noise, *shape: _gaussians(noise, *shape[:-3], shape[-1], *shape[-3:-1]).movedim(-3, -1),
 }
 
-# A tensor argument is its kind and a letter an axis. Those of LIMITS are cut, and no build depends on the size of a *.
-# "rounds" counts iterations, "size" is another number that no build depends on, and any other name is a setting.
+# Numbers that no build depends on, each from its own value and the small inputs before it.
+SIZES: dict[str, Callable[[Any, list], Any]] = {
+    "size": lambda value, small: value,
+    "count": lambda value, small: min(value, LIMITS["F"][1]),
+    "samples": lambda value, small: min(value, small[0].shape[1] * small[2]),  # frames times the hop
+    "bins": lambda value, small: min(value, small[0].shape[2] * small[1]),  # bands times their width
+    "block": lambda value, small: small[0].shape[2] * len(small[0]) // len(small[1]),  # one or two an item
+}
+
+# A tensor argument is its kind and a letter an axis. No build depends on the size of a *. "rounds" counts iterations,
+# and any other word that is not in SIZES is a setting.
 ARGUMENTS = {
-    "demix": "rows:BFNM noise:BMFT",
+    "demix": "rows:BFNM noise:BMFL",
     "correlate": "noise:BNFT noise:BMFT",
-    "power": "rows:BFNM noise:BMFT pooled",
+    "power": "rows:BFNM noise:BMFL pooled",
     "covariance": "noise:BMFT positive:BNFT",
-    "quadratic": "hermitian:BFNMM noise:BMFT pooled",
-    "weighted_demix": "hermitian:BFNMM positive:BNFT noise:BMFT",
+    "quadratic": "hermitian:BFNMM noise:BMFL pooled",
+    "weighted_demix": "hermitian:BFNMM positive:BNFL noise:BMFL",
     "inverse": "rows:BFMM",
     "update": "noise:BMFT rows:BFMM positive:BMFT frames:B gaussians:BFMKM step:B contrast rule exponent rounds",
     "steer_backward": "rows:BFMM hermitian:BFMMM noise:BFMM",
@@ -57,19 +67,31 @@ ARGUMENTS = {
     "prior_terms": "rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF positive:BNS",
     "map_update": "noise:BMFT rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF noise:BGC mask:GCS frames:B step:B "
     "contrast rule exponent rounds",
-    "nmf": "positive:BMFT positive:BNFK positive:BNKT positive:BNM tail wanted",
-    "cluster": "noise:BMTF hermitian:BFNMM positive:BFN positive:BNTF rounds",
-    "gaussian_statistics": "noise:BMTF hermitian:BFNMM positive:BNTF",
-    "gaussian_filter": "noise:BMTF hermitian:BFNMM positive:BNTF rows:BFKM",
-    "covariance_step": "hermitian:BFNMM hermitian:BFNMM hermitian:BFNMM",
+    "nmf": "positive:BMFL positive:BNFK positive:BNKL positive:BNM tail wanted",
+    "loaded_inverse": "hermitian:BFNMM loading floor",
+    "cluster": "noise:BMLF hermitian:BFNMM positive:BFN positive:BNLF rounds",
+    "gaussian_statistics": "noise:BMLF hermitian:BFNMM positive:BNLF block",
+    "gaussian_filter": "noise:BMLF hermitian:BFNMM positive:BNLF rows:BFKM block",
+    "covariance_step": "hermitian:BFNMM hermitian:BFNMM hermitian:BFNMM loading",
     "covariance_and_total": "noise:BMFT positive:BNFT",
     "souden": "sums:BFNMM positive:BM",
     "assign": "noise:BFNN",
-    "regress_on_past": "noise:BMFT noise:BMFT positive:BMFT taps size size",
-    "subtract_past": "noise:BNFT noise:BFKMN noise:BMFT size",
-    "prediction_error": "noise:BMFT positive:BMFT taps size size",
-    "steer_from_past": "rows:BFMM noise:BMFT noise:BMFT positive:BMFT taps size",
-    "steer_from_past_backward": "noise:BMFT noise:BMFT positive:BMFT noise:BMFT taps size",
+    "best_path": "positive:BPF* index:BNF positive:BP positive:BPP size",
+    "cut_frames": "noise:BL noise:* size count",
+    "overlap_add": "noise:BF* noise:* size samples",
+    "squared": "noise:FL",
+    "band_means": "positive:FL width reach",
+    "pooled_variances": "positive:BNFL positive:BNFL mask:B11F least",
+    "guide_shares": "noise:BNFL noise:B1FL positive:B1F1 positive:B1F1 mask:B11L",
+    "quiet_level": "positive:B1FL positive:B11L mask:B11L",
+    "band_levels": "positive:BNFL mask:B11L pool leakage",
+    "band_weights": "positive:BNFL pool bins",
+    "activity": "positive:BNFL mask:B11L",
+    "regress_on_past": "noise:BMFL noise:BMFL positive:B1FL taps size size",
+    "subtract_past": "noise:BNFL noise:BFKMN noise:BMFL size",
+    "prediction_error": "noise:BMFL positive:B1FL taps size size",
+    "steer_from_past": "rows:BFMM noise:BMFL noise:BMFL positive:BMFL taps size",
+    "steer_from_past_backward": "noise:BMFL noise:BMFL positive:BMFL noise:BMFL taps size",
 }
 
 
@@ -84,6 +106,11 @@ def _described(name: str, inputs: tuple) -> list[tuple[Any, str, str]]:
     return described
 
 
+def _cut(size: int, axis: str) -> int:
+    least, most = LIMITS.get(axis, (size, size))
+    return min(max(size, least), most)
+
+
 def variant(name: str, inputs: tuple) -> tuple:
     """The name, and what is equal for two calls of that primitive that run the same machine code."""
     key: list[Hashable] = [name]
@@ -91,14 +118,16 @@ def variant(name: str, inputs: tuple) -> tuple:
         if isinstance(value, Tensor):
             key += [value.dtype, value.device]
             for axis, size in zip(axes, value.shape, strict=True):
-                key.append((min(size, LIMITS["T"]) - 1).bit_length() if axis == "T" else axis in "BF*" or size)
-        elif kind != "size":
+                key.append((_cut(size, axis) - 1).bit_length() if axis == "T" else 0 if axis in "BFL*" else size)
+        elif kind not in SIZES:
             key.append(min(value, 2) if kind == "rounds" else value)
     return tuple(key)
 
 
-def _small(value: Any, kind: str, axes: str, generator: torch.Generator) -> Any:
+def _small(value: Any, kind: str, axes: str, before: list, generator: torch.Generator) -> Any:
     """On the CPU. A primitive that is not in the table keeps its input."""
+    if kind in SIZES:
+        return SIZES[kind](value, before)
     if not isinstance(value, Tensor):
         return min(value, 2) if kind == "rounds" else value
     if kind == "given":
@@ -108,14 +137,15 @@ def _small(value: Any, kind: str, axes: str, generator: torch.Generator) -> Any:
         dtype = torch.cdouble if value.is_complex() else torch.double
         return torch.randn(shape, dtype=dtype, device="cpu", generator=generator)
 
-    shape = [min(size, LIMITS.get(axis, size)) for axis, size in zip(axes, value.shape, strict=True)]
-    return KINDS[kind](noise, *shape).to(value.dtype)
+    return KINDS[kind](noise, *map(_cut, value.shape, axes)).to(value.dtype)
 
 
 def error(kernel: Callable[..., Any], specification: Callable[..., Any], inputs: tuple) -> float:
     """The kernel's largest error in any result, as a multiple of what rounding may cause. NaN counts as infinite."""
     generator, device = torch.Generator().manual_seed(0), next(x for x in inputs if isinstance(x, Tensor)).device
-    small = [_small(*each, generator) for each in _described(specification.__name__, inputs)]
+    small: list[Any] = []
+    for described in _described(specification.__name__, inputs):
+        small.append(_small(*described, small, generator))
     expected = specification(*small)
     found = kernel(*(value.to(device) if isinstance(value, Tensor) else value for value in small))
     return max(_error(a.cpu(), b) for a, b in zip(tree_leaves(found), tree_leaves(expected), strict=True))

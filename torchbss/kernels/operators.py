@@ -6,21 +6,27 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from torchbss.core.devices import records_graph
 from torchbss.core.precision import full_precision
 from torchbss.kernels.backends import Primitive, implementation
 
 Gradients = tuple[Tensor | None, ...]
+PRECISIONS = {torch.float32, torch.float64, torch.complex64, torch.complex128}  # that have kernels
 
 
 def operator(
-    specification: Primitive, backward: Callable[..., Gradients] | None = None, fake: Primitive | None = None
+    specification: Primitive,
+    backward: Callable[..., Gradients] | None = None,
+    fake: Primitive | None = None,
+    is_linear: bool = False,
 ) -> Primitive:
     """Registers a plain-torch function under its own name. The operator keeps only its inputs for backward.
 
     ``backward(grad, needed, *inputs)`` returns the gradients of the leading inputs. By default autograd
-    differentiates the specification. ``fake`` gives the output's shape, where fake tensors cannot run that.
+    differentiates the specification. ``fake`` gives the output's shape, where fake tensors cannot run that. If it
+    ``is_linear`` in its first input, only that input's shape is kept.
     """
     name = specification.__name__
     gradients = backward or partial(replay, specification)
@@ -29,6 +35,8 @@ def operator(
         return _contiguous(implementation(specification, _first_tensor(inputs).device)(*inputs))
 
     def save(ctx: Any, inputs: tuple, output: Any) -> None:
+        if is_linear:
+            inputs = inputs[0].new_empty(()).expand_as(inputs[0]), *inputs[1:]
         ctx.save_for_backward(*(value if isinstance(value, Tensor) else None for value in inputs))
         ctx.settings = [None if isinstance(value, Tensor) else value for value in inputs]
 
@@ -50,10 +58,17 @@ def operator(
 
     def call(*inputs: Any) -> Any:
         first = _first_tensor(inputs)
+        if first.dtype not in PRECISIONS or _is_transformed():
+            return _contiguous(specification(*inputs))
         is_watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or records_graph(*inputs)
         return run(*inputs) if type(first) is Tensor and not (first.is_meta or is_watched) else registered(*inputs)
 
     return call
+
+
+def _is_transformed() -> bool:
+    """Under ``torch.func`` or forward-mode differentiation, which a kernel would drop or fail on."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def _first_tensor(inputs: tuple) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbss.kernels import beamforming, matching, prediction, reference, spatial, tracking
+from torchbss.kernels import beamforming, framing, levels, matching, paths, prediction, reference, spatial, tracking
 from torchbss.kernels.backends import Primitive
 from torchbss.kernels.operators import Gradients, operator, replay
 from torchbss.kernels.rules import RULES, abs2
@@ -34,6 +34,20 @@ def _covariance_backward(grad: Tensor, needed: tuple[bool, ...], X: Tensor, weig
         weighted_demix(twice_hermitian, weights, X) if needed[0] else None,
         quadratic(0.5 * twice_hermitian, X, weights.shape[2] == 1) if needed[1] else None,
     )
+
+
+def _quadratic_backward(grad: Tensor, needed: tuple[bool, ...], V: Tensor, X: Tensor, pooled: bool) -> Gradients:
+    return covariance(X, grad) if needed[0] else None, weighted_demix(V + V.mH, grad, X) if needed[1] else None
+
+
+def _cut_frames_backward(grad: Tensor, needed: tuple[bool, ...], x: Tensor, window: Tensor, *sizes: int) -> Gradients:
+    return (overlap_add(grad, window, sizes[0], x.shape[1]),)
+
+
+def _overlap_add_backward(
+    grad: Tensor, needed: tuple[bool, ...], frames: Tensor, window: Tensor, *sizes: int
+) -> Gradients:
+    return (cut_frames(grad, window, sizes[0], frames.shape[1]),)
 
 
 def _covariance_and_total_backward(grad: Tensor, needed: tuple[bool, ...], X: Tensor, weights: Tensor) -> Gradients:
@@ -111,7 +125,7 @@ demix = operator(reference.demix, _demix_backward)
 correlate = operator(reference.correlate, _correlate_backward)
 power = operator(reference.power, _power_backward)
 covariance = operator(reference.covariance, _covariance_backward)
-quadratic = operator(reference.quadratic)
+quadratic = operator(reference.quadratic, _quadratic_backward)
 weighted_demix = operator(reference.weighted_demix)
 inverse = operator(reference.inverse, _inverse_backward)
 update = operator(reference.update, _update_backward)
@@ -132,9 +146,21 @@ steered_match = operator(tracking.steered_match)
 angular_distance = operator(tracking.angular_distance)
 track = operator(tracking.track)
 wiener_rows = operator(tracking.wiener_rows)
+loaded_inverse = operator(spatial.loaded_inverse, _replayed_on_kernels(spatial.loaded_inverse_on))
 cluster = operator(spatial.cluster, _replayed_on_kernels(spatial.cluster_on))
 gaussian_statistics = operator(spatial.gaussian_statistics, _replayed_on_kernels(spatial.gaussian_statistics_on))
 gaussian_filter = operator(spatial.gaussian_filter, _replayed_on_kernels(spatial.gaussian_filter_on))
 covariance_step = operator(spatial.covariance_step, _replayed_on_kernels(spatial.covariance_step_on))
 covariance_and_total = operator(beamforming.covariance_and_total, _covariance_and_total_backward)
 souden = operator(beamforming.souden, _souden_backward)
+cut_frames = operator(framing.cut_frames, _cut_frames_backward, is_linear=True)
+overlap_add = operator(framing.overlap_add, _overlap_add_backward, is_linear=True)
+squared = operator(levels.squared, lambda grad, needed, z: (2 * grad * z,))
+band_means = operator(levels.band_means)
+pooled_variances = operator(levels.pooled_variances)
+guide_shares = operator(levels.guide_shares)
+quiet_level = operator(levels.quiet_level)
+band_levels = operator(levels.band_levels)
+band_weights = operator(levels.band_weights)
+activity = operator(levels.activity)
+best_path = operator(paths.best_path)

@@ -29,17 +29,23 @@ def regress_on_past(target: Tensor | None, X: Tensor, weights: Tensor, taps: int
     The default target is ``weights x``. The diagonal of the normal equations grows by the fraction ``loading``.
     """
     u = past(X, taps, delay).flip(3).permute(0, 2, 3, 1, 4).flatten(2, 3)
-    is_large = u.shape[2] > LARGEST_LU
-    u = u.to(torch.cdouble) if is_large else u  # rounding in single precision could leave no Cholesky factor
+    u = u.to(precision_for(u.shape[2], X.dtype))
     normal = (u * weights.transpose(1, 2)).conj() @ u.mT
-    normal = normal + torch.diag_embed(loading * normal.diagonal(0, -2, -1).real + QUIET)
     right = u.conj() @ (weights * X if target is None else target).permute(0, 2, 3, 1).to(u.dtype)
-    if is_large:
-        root = torch.linalg.cholesky_ex(normal).L
-        G = torch.linalg.solve_triangular(root.mH, torch.linalg.solve_triangular(root, right, upper=False), upper=True)
-    else:
-        G = torch.linalg.solve_ex(normal, right).result
-    return G.to(X.dtype).unflatten(2, (taps, -1))
+    return solved(normal, right, loading).to(X.dtype).unflatten(2, (taps, -1))
+
+
+def precision_for(unknowns: int, dtype: torch.dtype) -> torch.dtype:
+    """With many unknowns, rounding in single precision could leave no Cholesky factor."""
+    return torch.cdouble if unknowns > LARGEST_LU else dtype
+
+
+def solved(normal: Tensor, right: Tensor, loading: float) -> Tensor:
+    normal = normal + torch.diag_embed(loading * normal.diagonal(0, -2, -1).real + QUIET)
+    if normal.shape[-1] <= LARGEST_LU:
+        return torch.linalg.solve_ex(normal, right).result
+    root = torch.linalg.cholesky_ex(normal).L
+    return torch.linalg.solve_triangular(root.mH, torch.linalg.solve_triangular(root, right, upper=False), upper=True)
 
 
 def subtract_past(Y: Tensor, G: Tensor, X: Tensor, delay: int) -> Tensor:

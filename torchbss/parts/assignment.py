@@ -4,11 +4,6 @@ import torch
 from torch import Tensor
 
 
-def as_matrix(order: Tensor, like: Tensor) -> Tensor:
-    """``matrix @ rows`` is ``rows[order]``."""
-    return (order[..., None] == torch.arange(order.shape[-1], device=order.device)).to(like.dtype)
-
-
 def reordered(W: Tensor, order: Tensor) -> Tensor:
     """``(B, F, M, M)`` with the first rows of each bin in this order."""
     return torch.cat([W.take_along_dim(order[..., None], 2), W[:, :, order.shape[-1] :]], 2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchbss.core.options import choose, whole_number
+from torchbss.kernels import ops
 from torchbss.kernels.reference import CONTRASTS, FLOOR
 from torchbss.parts.whitening import WhiteMixture
 
@@ -134,25 +135,9 @@ class Bands(SourceModel):
             raise ValueError(f"leakage must be positive, not {leakage}")
         self.pool, self.leakage = whole_number("pool", pool, 1), leakage
 
-    def _pooled(self, power: Tensor) -> Tensor:
-        spare = -power.shape[2] % self.pool
-        return torch.cat([power, power[:, :, -1:].expand(-1, -1, spare, -1)], 2).unflatten(2, (-1, self.pool)).mean(3)
-
-    def _spread(self, weights: Tensor, like: Tensor) -> Tensor:
-        return weights[:, :, :, None].expand(-1, -1, -1, self.pool, -1).flatten(2, 3)[:, :, : like.shape[2]]
-
-    @staticmethod
-    def _smoothed(values: Tensor) -> Tensor:
-        padded = torch.cat([values[:, :, :1], values, values[:, :, -1:]], 2)
-        return torch.lerp(values, (padded[:, :, :-2] + padded[:, :, 2:]) / 2, 0.5)
-
     def forward(self, power: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
-        narrow = (
-            self._pooled(power / (mean_over_frames(power, mask) + FLOOR))
-            + self.leakage * max(power.shape[1] - 1, 1) ** 2
-        )
-        weights = [self._smoothed(0.5 / self._smoothed(values)) for values in (narrow, self._pooled(narrow))]
-        return self._spread(weights[0] + self._spread(weights[1], narrow), power), state
+        levels = ops.band_levels(power, mask, self.pool, self.leakage * max(power.shape[1] - 1, 1) ** 2)
+        return ops.band_weights(levels, self.pool, power.shape[2]), state
 
 
 class Learned(SourceModel):

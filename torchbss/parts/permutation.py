@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
+from torchbss.kernels.levels import contrast
 from torchbss.kernels.ops import assign
 from torchbss.kernels.rules import TINY, abs2
-from torchbss.parts.assignment import as_matrix
 from torchbss.parts.directions import DirectionFinder, pair_phases
 from torchbss.parts.models import mean_over_frames
 
@@ -29,15 +29,13 @@ GUIDE_WEIGHT, NOISE_STAYS = 0.01, 0.02  # of a guide's evidence, beside the othe
 FEW_FRAMES = 70  # under which activity says little, and a guide is trusted more
 
 
-def _contrast(values: Tensor) -> Tensor:
-    """What sets each of a bin's rows apart from the others, at a mean length of one. ``(B, N, F, D)``."""
-    values = values - values.mean(1, keepdim=True)
-    return values.div_(torch.linalg.vector_norm(values, dim=-1, keepdim=True).mean(1, keepdim=True) + 1e-6)
+def _identity(features: Tensor) -> Tensor:
+    """Indexed by an order, it gives the matrix that puts rows in that order."""
+    return torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
 
 
-def _standardise(values: Tensor, mask: Tensor) -> Tensor:
-    values.sub_(mean_over_frames(values.mul_(mask), mask)).mul_(mask)
-    return values.div_(torch.linalg.vector_norm(values, dim=-1, keepdim=True) + 1e-6)
+def _rows(values: Tensor, order: Tensor) -> Tensor:
+    return values.gather(2, order[..., None].expand(-1, -1, -1, values.shape[3]))
 
 
 def activity_features(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
@@ -50,11 +48,8 @@ def activity_features(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
     """
     loudness = power[:, :, DC_BINS:].sum((1, 2), keepdim=True)
     mask = mask * (loudness >= SILENT * mean_over_frames(loudness, mask))
-    power = power / (mean_over_frames(power, mask) + TINY)
-    share = power / (power.sum(1, keepdim=True) + TINY)
-    activity = _standardise(share, mask).add_(_standardise(power.add_(0.01).log_(), mask))
     phases = torch.view_as_real(pair_phases(mixing)).flatten(-2).transpose(1, 2)
-    parts = _contrast(activity), PHASE_WEIGHT * _contrast(phases)
+    parts = ops.activity(power, mask), PHASE_WEIGHT * contrast(phases)
     return torch.cat([part.transpose(1, 2) for part in parts], -1)
 
 
@@ -70,7 +65,7 @@ def merge_blocks(features: Tensor) -> Tensor:
         if head.shape[1] % 2:
             head, tail = (pad(end, (0, 0, 0, 0, 0, 1)) for end in (head, tail))
         turns.append(assign(tail[:, ::2] @ head[:, 1::2].mT))
-        turned = as_matrix(turns[-1], features) @ tail[:, 1::2]
+        turned = _rows(tail[:, 1::2], turns[-1])
         head, tail = (head[:, ::2] + turned,) * 2 if 2 ** len(turns) <= SEAM else (head[:, ::2], turned)
     order = torch.arange(n, device=features.device).expand(len(features), 1, n)
     for turn in reversed(turns):
@@ -84,15 +79,15 @@ def match_neighbours(features: Tensor, order: Tensor, bias: Tensor | float) -> T
     bins, n = features.shape[1:3]
     spare = -bins % BLOCK
     blocks = pad(features, (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).flatten(2, 3)
-    own = features @ features.mT
+    own, identity = features @ features.mT, _identity(features)
     place = torch.arange(blocks.shape[1], device=features.device, dtype=features.dtype) * BLOCK
+    distance = (place[:, None] - place).abs()
     for reach in (64, 32, 8):
-        matrix = as_matrix(order, features)
-        picks = pad(matrix, (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).transpose(2, 3).flatten(3)
-        nearness = torch.exp(-((place[:, None] - place).abs() / reach).clamp(max=30))
+        picks = pad(identity[order], (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).transpose(2, 3).flatten(3)
+        nearness = (distance / -reach).clamp(min=-30).exp()
         centroids = (nearness @ (picks @ blocks).flatten(2)).unflatten(2, (n, -1))
         scores = (centroids @ blocks.mT).unflatten(3, (BLOCK, n)).transpose(2, 3).flatten(1, 2)[:, :bins]
-        order = assign((scores - matrix @ own) / (2 * reach) + bias)
+        order = assign((scores - _rows(own, order)) / (2 * reach) + bias)
     return order
 
 
@@ -102,14 +97,14 @@ def match_all_pairs(features: Tensor, order: Tensor, bias: Tensor | float) -> Te
     Distant bins vote first: a run of neighbours in the wrong order would only confirm itself.
     """
     bins, n = features.shape[1:3]
-    rows = features.flatten(1, 2)
+    rows, identity = features.flatten(1, 2), _identity(features)
     affinity = (rows @ rows.mT).relu_().square_()
     place = torch.arange(bins, device=features.device, dtype=features.dtype)
     distance = (place[:, None] - place.repeat_interleave(n)).abs()[:, None]
     for kernel, rounds in (((distance > 8).to(features.dtype), 4), (distance.sign() / (1 + distance / 4), 2)):
         votes = (affinity.unflatten(1, (bins, n)) * (kernel / (kernel.sum(-1, keepdim=True) + TINY))).flatten(1, 2)
         for _ in range(rounds):
-            scores = as_matrix(order, features).transpose(1, 2).flatten(2) @ votes.mT
+            scores = identity[order].transpose(1, 2).flatten(2) @ votes.mT
             order = assign(scores.unflatten(2, (bins, n)).transpose(1, 2) + bias)
     return order
 
@@ -121,7 +116,7 @@ def match_bands_upward(features: Tensor, order: Tensor, low: int) -> Tensor:
     way to fricatives.
     """
     bins, n = features.shape[1:3]
-    bands = pad(as_matrix(order, features) @ features, (0, 0, 0, 0, 0, -bins % BAND)).unflatten(1, (-1, BAND)).sum(2)
+    bands = pad(_rows(features, order), (0, 0, 0, 0, 0, -bins % BAND)).unflatten(1, (-1, BAND)).sum(2)
     bands = bands / (torch.linalg.vector_norm(bands, dim=-1, keepdim=True).mean(2, keepdim=True) + 1e-6)
     first, count = low // BAND, bands.shape[1]
     place = torch.arange(count, device=features.device, dtype=features.dtype)
@@ -131,7 +126,7 @@ def match_bands_upward(features: Tensor, order: Tensor, low: int) -> Tensor:
         affinity = (bands[:, done:edge].flatten(1, 2) @ settled.flatten(1, 2).mT).relu_().square_()
         nearness = 1 / (3 + place[done:edge, None, None, None] - place[:done, None])
         turns.append(assign((affinity.view(-1, edge - done, n, done, n) * nearness).sum(3).mT))
-        settled = torch.cat([settled, as_matrix(turns[-1], features) @ bands[:, done:edge]], 1)
+        settled = torch.cat([settled, _rows(bands[:, done:edge], turns[-1])], 1)
     return order.gather(-1, torch.cat(turns, 1)[:, :, None].expand(-1, -1, BAND, -1).flatten(1, 2)[:, :bins])
 
 
@@ -156,9 +151,10 @@ def align_with_guide(X: Tensor, Y: Tensor, guide: Tensor, mask: Tensor, n_talker
     The evidence is each output's squared coherence with each row of the guide, which is trusted less and less below
     bin ``low``, unless frames are few. A noise row also draws the output that is loud and Gaussian.
     """
-    power = abs2(Y)
+    power = ops.squared(Y)
     energy = power.sum(-1).mT
-    coherence = abs2(ops.correlate(guide, Y) * (abs2(guide).sum(-1).mT[..., None] * energy[:, :, None] + TINY).rsqrt())
+    sizes = ops.squared(guide).sum(-1).mT[..., None] * energy[:, :, None]
+    coherence = abs2(ops.correlate(guide, Y) * (sizes + TINY).rsqrt())
     evidence = GUIDE_WEIGHT * coherence
     evidence[:, :, n_talkers:, n_talkers:] += NOISE_STAYS
     features = activity_features(power, ops.correlate(X, Y), mask)

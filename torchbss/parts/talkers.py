@@ -15,7 +15,6 @@ from torch.nn.functional import pad
 from torchbss.core.devices import is_surely_zero
 from torchbss.kernels import ops
 from torchbss.kernels.rules import abs2
-from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.directions import HIGHEST_SPEECH, onsets
 from torchbss.parts.noise import noise_floor, noise_share
 from torchbss.parts.smoothing import band_means, from_blocks, smoothed, spread, to_blocks
@@ -68,11 +67,8 @@ class _Matcher:
     """
 
     def __init__(self, X: Tensor, weights: Tensor, loading: float) -> None:
-        covariance = ops.covariance(X, weights)[:, :, 0]
-        covariance = covariance * (X.shape[1] / (trace(covariance) + SMALL))
-        precision = ops.inverse(covariance + loading * identity_like(covariance))
-        self.precision = (precision + precision.mH) / 2
-        self.sizes = ops.quadratic(self.precision[:, :, None], X, False).abs() + SMALL
+        precision = ops.loaded_inverse(ops.covariance(X, weights), loading, SMALL)[0]
+        self.precision, self.sizes = precision[:, :, 0], ops.quadratic(precision, X, False).abs() + SMALL
 
     def rows(self, vectors: Tensor) -> Tensor:
         """Whose output power, over ``sizes``, is that match."""

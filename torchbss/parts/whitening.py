@@ -56,6 +56,10 @@ class WhiteMixture:
         with gradients(True):
             return self.signal.mT.contiguous()
 
+    def trimmed(self, values: Tensor, filler: float = 0) -> Tensor:
+        """``(B, any, any, T)`` with the filler beyond each item's frames."""
+        return values.where(self.mask.bool(), filler) if self.is_padded else values
+
     def at_microphones(self, R: Tensor) -> Tensor:
         """Covariances ``(B, F, N, M, M)`` of the signal as those of the microphones, up to one gain an item."""
         return self.unit_dewhitener[:, :, None] @ R @ self.unit_dewhitener.mH[:, :, None]
@@ -121,11 +125,12 @@ def channel_power(X: Tensor) -> Tensor:
 
 def frame_mask(X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     """Real frame counts ``(B,)`` and mask ``(B, 1, 1, T)`` for ``X``, ``(B, M, F, T)``."""
-    real = X.dtype.to_real()
-    frames = (
-        X.new_full(X.shape[:1], X.shape[-1], dtype=real) if lengths is None else lengths.to(real).clamp(1, X.shape[-1])
-    )
-    return frames, (torch.arange(X.shape[-1], device=X.device) < frames[:, None, None, None]).to(real)
+    real, batch, count = X.dtype.to_real(), len(X), X.shape[-1]
+    if lengths is None:
+        mask = torch.ones(batch, 1, 1, count, dtype=real, device=X.device)
+        return torch.full((batch,), count, dtype=real, device=X.device), mask
+    frames = lengths.to(real).clamp(1, count)
+    return frames, (torch.arange(count, device=X.device) < frames[:, None, None, None]).to(real)
 
 
 def whiten(X: Tensor, lengths: Tensor | None = None) -> WhiteMixture:

@@ -7,7 +7,6 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from torchbss import geometry, stft
 from torchbss.algorithms.beamformer import Beamformer
@@ -16,8 +15,7 @@ from torchbss.algorithms.full_rank import FullRank
 from torchbss.algorithms.presets import FDICA
 from torchbss.core.devices import gradients, is_surely_zero
 from torchbss.kernels import ops
-from torchbss.kernels.rules import TINY, abs2
-from torchbss.kernels.spatial import identity_like, log_determinant
+from torchbss.kernels.rules import TINY
 from torchbss.parts.assignment import reordered
 from torchbss.parts.covariance_priors import in_diffuse_field
 from torchbss.parts.directions import ELEVATIONS
@@ -150,14 +148,16 @@ class DemixAndAlign(Demix):
         Y = torch.cat([torch.where(is_better[:, None, :, None], blind.sources, Y[:, :, :low]), Y[:, :, low:]], 2)
         with gradients(False):
             order = align_with_guide(X, Y, guide, mask, context.n_sources, low)
-        return reordered(W, order), Y.take_along_dim(order.mT[..., None], 1)
+        return reordered(W, order), Y.gather(1, order.mT[..., None].expand_as(Y))
 
 
 def _dependence(Y: Tensor, mask: Tensor) -> Tensor:
     """Each bin's Laplace cost at its best scale, ``2 sum_n log mean |y_n| - log det mean y y^H``, up to a constant."""
-    Y = Y * (abs2(Y).sum(-1, keepdim=True) + TINY).rsqrt()
-    covariance = ops.correlate(Y, Y)
-    return 2 * Y.abs().sum(-1).log().sum(1) - log_determinant(covariance + 1e-6 * identity_like(covariance))
+    power = ops.squared(Y := Y.contiguous())
+    gains = (power.sum(-1, keepdim=True) + TINY).rsqrt()
+    covariance = ops.correlate(Y, Y) * (gains.transpose(1, 2) * gains.permute(0, 2, 3, 1))
+    volume = ops.loaded_inverse(covariance[:, :, None], 1e-6, TINY)[1][..., 0]
+    return 2 * (power.sqrt().sum(-1) * gains[..., 0]).log().sum(1) - volume
 
 
 class Wiener(SpectralStage):
@@ -213,26 +213,28 @@ class Wiener(SpectralStage):
         X, guide = spectra(estimate.mixture, estimate.sources)
         means = _prior_means(estimate, context, X) if self._has_prior(estimate, context) else None
         found = self.method(context).solve(X, transform.frames, guide=guide, covariances=means, moving=estimate.moving)
-        change = found.sources - guide
-        weight = _band_weights(change, found.sources, AGREEMENT * (1 - cascade[..., 0]))
+        change = (sources := found.sources.contiguous()) - guide
+        weight = _band_weights(change, sources, AGREEMENT * (1 - cascade[..., 0]))
         before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
 
         def whole(x: Tensor) -> Tensor:
             X, old = spectra(prefilter(x), before(x))
             return transform.inverse(old + weight * (wiener(X) - old))  # type: ignore[misc]
 
-        return estimate.replace(sources=transform.inverse(guide + weight * change), filter=whole, demixing=None)
+        blended = transform.inverse(guide.addcmul(weight, change))
+        return estimate.replace(sources=blended, filter=whole, demixing=None)
 
 
 def _as_channels(Y: Tensor, context: Context) -> Tensor:
     """Sources in the place of the microphones. Their sum stands for the reference."""
-    X = torch.cat([Y.sum(1, keepdim=True), Y[:, 1:]], 1)
-    return pad(X, (0, 0, 0, 0, 0, context.n_channels - X.shape[1])).roll(context.reference, 1)
+    silence = Y.new_zeros(()).expand_as(Y[:, :1])
+    rows = [Y.sum(1, keepdim=True), *Y.split(1, 1)[1:], *[silence] * context.n_channels][: context.n_channels]
+    return torch.cat(rows[-context.reference :] + rows[: -context.reference], 1)
 
 
 def _band_weights(change: Tensor, sources: Tensor, agreement: Tensor) -> Tensor:
     """``(B, N, F, 1)``: near zero in the bands whose relative ``change`` of power is under ``agreement``, else one."""
-    error, level = (band_means(abs2(part).sum(-1), AGREEMENT_BINS) for part in (change, sources))
+    error, level = (band_means(ops.squared(part).sum(-1), AGREEMENT_BINS) for part in (change, sources))
     return spread(error / (error + agreement * level + 1e-12), AGREEMENT_BINS, change.shape[2])[..., None]
 
 
@@ -253,7 +255,7 @@ class Beamform(SpectralStage):
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform = self.transform(estimate, context)
-        power = abs2(transform(_with_noise(estimate, context)))
+        power = ops.squared(transform(_with_noise(estimate, context)))
         masks = power[:, :-1] / (power.sum(1, keepdim=True) + 1e-12)
         found = self.method.solve(transform(estimate.mixture), transform.frames, masks=masks)
         return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))

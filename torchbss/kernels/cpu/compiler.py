@@ -19,6 +19,7 @@ from torchbss.kernels.cpu.cache import KernelCache
 if numba.config.DISABLE_JIT:  # the automatic choice then falls back to plain torch
     raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels only exist as machine code")
 
+WITH_CONSTANTS = ("beamforming", "levels", "paths", "reference", "rules", "spatial")  # that kernels compile in
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 helper: Callable[[Callable], Callable] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -29,7 +30,7 @@ inlined: Callable[[Callable], Callable] = numba.njit(no_cpython_wrapper=True, fo
 def _source_digest() -> str:
     """Numba's cache watches only a kernel's own file, and would miss a change to what it calls."""
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.with_name("rules.py"), folder.with_name("reference.py")]
+    sources = [*sorted(folder.glob("*.py")), *(folder.with_name(f"{name}.py") for name in WITH_CONSTANTS)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
 
 

@@ -175,6 +175,12 @@ def sqrt(*arguments: Any) -> Any:
 
 
 @elementwise()
+def log(*arguments: Any) -> Any:
+    builder, a = arguments
+    return [_math(builder, "log", *a)]
+
+
+@elementwise()
 def rsqrt(*arguments: Any) -> Any:
     """``1 / sqrt(a)`` for positive ``a``. In single precision it is a refined estimate, good to a few last bits."""
     builder, (a,) = arguments

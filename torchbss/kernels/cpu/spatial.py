@@ -7,7 +7,7 @@ from torch import Tensor
 from torchbss.kernels.cpu.bins import gather, next_bins, scatter
 from torchbss.kernels.cpu.compiler import helper, inlined, launch, per_bin
 from torchbss.kernels.cpu.hermitian import TILE, add_weighted, invert, pack, pack_outer, traces, unpack
-from torchbss.kernels.cpu.lanes import conj, if_negative, real, real_zero, sqrt, zero_like
+from torchbss.kernels.cpu.lanes import conj, if_negative, log, real, real_zero, sqrt, zero_like
 from torchbss.kernels.cpu.matrices import dot, solve
 from torchbss.kernels.cpu.memory import flat, load, registers, stack, store
 from torchbss.kernels.cpu.threads import share
@@ -26,20 +26,52 @@ def clear(values: Any) -> None:
 
 
 @inlined
-def load_frame(x: Any, X: Any, b: int, t: int, f: int, count: int) -> None:
+def load_frame(x: Any, X: Any, b: int, t: int, f: int, count: int, end: int) -> None:
     for m in range(count):
-        x[m] = load(X, (b, m, t, f)) if t < X.shape[2] else zero_like(X)
+        x[m] = load(X, (b, m, t, f)) if t < end else zero_like(X)
 
 
 @inlined
-def unit_precision(P: Any, n: int, V: Any, A: Any, pivots: Any) -> None:
-    trace, root = real_zero(V) + SILENCE, real_zero(V) + 1.0
+def invert_loaded(A: Any, pivots: Any, V: Any, n: int, loading: float, floor: float) -> None:
+    trace = real_zero(V) + floor
     for i in range(M):
         trace += real(V[n, i, i])
     for i in range(M):
         for j in range(i + 1):
-            A[i, j] = V[n, i, j] * (M / trace) + (ANGULAR_LOADING if i == j else 0.0)
+            A[i, j] = V[n, i, j] * (M / trace) + (loading if i == j else 0.0)
     invert(A, pivots)
+
+
+def _loaded_inverse(team: Any, matrices: Any, out: Any, volumes: Any, loading: float, floor: float) -> None:
+    share(team)
+    V, A, pivots = stack(zero_like(out), (1, M, M)), stack(zero_like(out), (M, M)), stack(real_zero(out), (M,))
+    while True:
+        b, first, stop = next_bins(team, out)
+        if b >= len(out):
+            return
+        gather(flat(V), matrices[b], first, stop)
+        invert_loaded(A, pivots, V, 0, loading, floor)
+        volume = real_zero(out)
+        for i in range(M):
+            volume += log(pivots[i])
+            A[i, i] = zero_like(out) + real(A[i, i])
+            for j in range(i):
+                A[j, i] = conj(A[i, j])
+        scatter(flat(A), out[b], first, stop)
+        store(volumes, (b, first), volume)
+
+
+def loaded_inverse(V: Tensor, loading: float, floor: float) -> tuple[Tensor, Tensor]:
+    out, volumes = V.new_empty(V.shape), V.new_empty(V.shape[:3], dtype=V.dtype.to_real())
+    matrices = (per_bin(each.flatten(1, 2)) for each in (V, out))
+    launch(_loaded_inverse, 4 * V.shape[-1] * V.numel(), *matrices, volumes.flatten(1), loading, floor, M=V.shape[-1])
+    return out, volumes
+
+
+@inlined
+def unit_precision(P: Any, n: int, V: Any, A: Any, pivots: Any) -> None:
+    invert_loaded(A, pivots, V, n, ANGULAR_LOADING, SILENCE)
+    root = real_zero(V) + 1.0
     for i in range(M):
         root *= sqrt(sqrt(pivots[i]))  # the determinant itself would underflow
     pack(P, n, A, root ** (4 / M), 2.0)
@@ -76,7 +108,7 @@ def _cluster(team: Any, X: Any, old: Any, old_counts: Any, activity: Any, result
         if b >= len(X):
             return
         for t in range(len(held)):
-            load_frame(held[t], X, b, t, f, M)
+            load_frame(held[t], X, b, t, f, M, X.shape[2])
         gather(flat(V), old[b], f, stop)
         gather(counts, old_counts[b], f, stop)
         for iteration in range(n_iter):
@@ -89,7 +121,7 @@ def _cluster(team: Any, X: Any, old: Any, old_counts: Any, activity: Any, result
                     if start + v < len(held):
                         pack_outer(products, v, held[start + v])
                     else:
-                        load_frame(x, X, b, start + v, f, M)
+                        load_frame(x, X, b, start + v, f, M, X.shape[2])
                         pack_outer(products, v, x)
                 traces(q, P, products)
                 for v in range(min(TILE, X.shape[2] - start)):
@@ -137,7 +169,7 @@ def solve_frame(z: Any, C: Any, x: Any, R: Any, variances: Any, pivots: Any) -> 
             z[i] += (C[i, j] if i >= j else conj(C[j, i])) * x[j]
 
 
-def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, results: tuple) -> None:
+def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, results: tuple, block: int) -> None:
     """Filters if there are ``rows``, and else finds the statistics."""
     share(team)
     (Y, ratios, seen, expected), zero, none, N = results, zero_like(X), real_zero(X), variances.shape[1]
@@ -147,20 +179,22 @@ def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, re
     outers, inverses = stack(none, (TILE, M * M)), stack(none, (TILE, M * M))
     weights, fits, sizes = stack(none, (TILE, N)), stack(none, (TILE, N)), stack(none, (TILE, N))
     while True:
-        b, f, stop = next_bins(team, covariances)
-        if b >= len(X):
+        own, f, stop = next_bins(team, covariances)
+        if own >= len(covariances):
             return
-        gather(flat(R), covariances[b], f, stop)
-        gather(flat(W), rows[b], f, stop)
+        b, k = divmod(own, len(covariances) // len(X))
+        end = min((k + 1) * block, X.shape[2])
+        gather(flat(R), covariances[own], f, stop)
+        gather(flat(W), rows[own], f, stop)
         for n in range(N):
             pack(doubled, n, R[n], none + 1.0, 2.0)
         clear(flat(A))
         clear(flat(B))
-        for start in range(0, X.shape[2], TILE):
-            count = min(TILE, X.shape[2] - start)
+        for start in range(k * block, end, TILE):
+            count = min(TILE, end - start)
             for v in range(TILE):  # each of these misses the cache, so they are asked for together
-                load_frame(x[v], X, b, start + v, f, M)
-                load_frame(weights[v], variances, b, start + v, f, N)
+                load_frame(x[v], X, b, start + v, f, M, end)
+                load_frame(weights[v], variances, b, start + v, f, N, end)
             for v in range(TILE):
                 solve_frame(z, C, x[v], R, weights[v], pivots)
                 for n in range(Y.shape[1] if v < count else 0):
@@ -181,29 +215,29 @@ def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, re
                         store(ratios, (b, n, start + v, f), abs(fits[v, n]) / (abs(sizes[v, n]) + SILENCE))
         if len(ratios):
             unpack(R, A)
-            scatter(flat(R), seen[b], f, stop)
+            scatter(flat(R), seen[own], f, stop)
             unpack(R, B)
-            scatter(flat(R), expected[b], f, stop)
+            scatter(flat(R), expected[own], f, stop)
 
 
-def _gaussian_pass(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
+def _gaussian_pass(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor, block: int) -> tuple[Tensor, ...]:
     """One compiled kernel serves both primitives, and the results that are not wanted are empty."""
-    Y, items = X.new_empty(len(X), rows.shape[2], *X.shape[2:]), 0 if rows.shape[2] else len(X)
-    ratios, A, B = (like.new_empty(items, *like.shape[1:]) for like in (variances, R, R))
-    results = Y.numpy(), ratios.numpy(), A.flatten(2).numpy(), B.flatten(2).numpy()
-    launch(_gaussian, R.numel() * X.shape[2], X, per_bin(R), variances, rows.flatten(2), results, M=X.shape[1])
+    Y = X.new_empty(len(X), rows.shape[2], *X.shape[2:])
+    ratios, A, B = (like.new_empty(0 if rows.shape[2] else len(like), *like.shape[1:]) for like in (variances, R, R))
+    results, work = (Y.numpy(), ratios.numpy(), A.flatten(2).numpy(), B.flatten(2).numpy()), R.numel() * block
+    launch(_gaussian, work, X, per_bin(R), variances, rows.flatten(2), results, block, M=X.shape[1])
     return Y, ratios, A, B
 
 
-def gaussian_statistics(X: Tensor, R: Tensor, variances: Tensor) -> tuple[Tensor, ...]:
-    return _gaussian_pass(X, R, variances, R[:, :, :0, 0])[1:]
+def gaussian_statistics(X: Tensor, R: Tensor, variances: Tensor, block: int) -> tuple[Tensor, ...]:
+    return _gaussian_pass(X, R, variances, R[:, :, :0, 0], block)[1:]
 
 
-def gaussian_filter(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor) -> Tensor:
-    return _gaussian_pass(X, R, variances, rows)[0]
+def gaussian_filter(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor, block: int) -> Tensor:
+    return _gaussian_pass(X, R, variances, rows, block)[0]
 
 
-def _covariance_step(team: Any, old: Any, seen: Any, expected: Any, new: Any, size: int) -> None:
+def _covariance_step(team: Any, old: Any, seen: Any, expected: Any, new: Any, size: int, loading: float) -> None:
     share(team)
     zero = zero_like(old)
     R, A, B, K = (
@@ -235,12 +269,12 @@ def _covariance_step(team: Any, old: Any, seen: Any, expected: Any, new: Any, si
                 B[i, j] = dot(A, i, R, j)
         for i in range(size):
             for j in range(size):
-                R[i, j] = dot(B, i, A, j)
+                R[i, j] = dot(B, i, A, j) + (loading if i == j else 0.0)
         scatter(flat(R), new[b], f, stop)
 
 
-def covariance_step(R: Tensor, A: Tensor, B: Tensor) -> Tensor:
+def covariance_step(R: Tensor, A: Tensor, B: Tensor, loading: float) -> Tensor:
     new = R.new_empty(R.shape)
     matrices = (per_bin(each.flatten(1, 2)) for each in (R, A, B, new))
-    launch(_covariance_step, 16 * R.shape[-1] * R.numel(), *matrices, R.shape[-1])
+    launch(_covariance_step, 16 * R.shape[-1] * R.numel(), *matrices, R.shape[-1], loading)
     return new

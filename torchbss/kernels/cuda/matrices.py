@@ -105,15 +105,33 @@ def mixing_vector(W: Pair, k: tl.tensor, M: tl.constexpr) -> Pair:
 
 
 @triton.jit
-def inverted(H: tl.tensor, M: tl.constexpr) -> Pair:
-    """Every ``V_n^-1`` from packed ``V_n``, by the sweep operator, which keeps them Hermitian and needs no room."""
+def entry_sum(H: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(H, 0, keep_dims=True), 1, keep_dims=True)
+
+
+@triton.jit
+def trace(H: tl.tensor) -> tl.tensor:
     i, j, _ = axes(H.shape[0])
+    return entry_sum(tl.where(i == j, H, 0.0))
+
+
+@triton.jit
+def swept(H: tl.tensor, M: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Packed ``V_n^-1`` and ``log det V_n``, by the sweep operator, which keeps them Hermitian and needs no room."""
+    i, j, _ = axes(H.shape[0])
+    volume = tl.zeros_like(trace(H))
     for k in range(M):
         row = pick(unpacked(H), i == k, 0)
-        gain = 1 / positive(pick(row, j == k, 1)[0])
-        column = (tl.where(j == k, -1.0, row[0]), -row[1])
-        H = tl.where((i == k) | (j == k), 0.0, H) - packed_product(transposed(scaled(column, gain)), column, i >= j)
-    return unpacked(-H)
+        pivot = positive(pick(row, j == k, 1)[0])
+        column, volume = (tl.where(j == k, -1.0, row[0]), -row[1]), volume + tl.log(pivot)
+        H = tl.where((i == k) | (j == k), 0.0, H)
+        H -= packed_product(transposed(scaled(column, 1 / pivot)), column, i >= j)
+    return -H, volume
+
+
+@triton.jit
+def inverted(H: tl.tensor, M: tl.constexpr) -> Pair:
+    return unpacked(swept(H, M)[0])
 
 
 @triton.jit

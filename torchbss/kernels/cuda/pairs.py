@@ -5,10 +5,11 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from torchbss.kernels import reference, rules
+from torchbss.kernels import reference, rules, spatial
 
 Pair: TypeAlias = tl.tuple
 FLOOR, LOADING, TINY = tl.constexpr(reference.FLOOR), tl.constexpr(rules.LOADING), tl.constexpr(rules.TINY)
+SILENCE = tl.constexpr(spatial.SILENCE)
 
 
 @triton.jit

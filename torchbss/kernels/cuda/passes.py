@@ -33,6 +33,13 @@ def own_run(
 
 
 @triton.jit
+def own_tile(size: tl.tensor, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's row, among rows of ``size`` elements, and its places in that row."""
+    row, tile = tl.program_id(0) // tl.cdiv(size, TILE), tl.program_id(0) % tl.cdiv(size, TILE)
+    return row.to(tl.int64), tile * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
 def _filtered(
     matrices: tl.tensor,
     rows: tl.tensor,

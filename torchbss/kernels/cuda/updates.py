@@ -22,6 +22,7 @@ from torchbss.kernels.cuda.matrices import (
     own_bins,
     packed_product,
     steering_step,
+    trace,
     unpacked,
 )
 from torchbss.kernels.cuda.pairs import FLOOR, LOADING, Pair, abs2, dot, load, load_real, only, scaled, store
@@ -62,12 +63,6 @@ def _weighted_products(x: Pair, weights: tl.tensor) -> tl.tensor:
 def _weights(W: Pair, x: Pair, CONTRAST: tl.constexpr) -> tl.tensor:
     y = dot(W, x, 2)
     return tl.rsqrt(y[0] * y[0] + FLOOR + y[1] * y[1]) if CONTRAST == "laplace" else abs2(y)
-
-
-@triton.jit
-def _trace(H: tl.tensor) -> tl.tensor:
-    i, j, _ = axes(H.shape[0])
-    return tl.sum(tl.sum(tl.where(i == j, H, 0.0), 0, keep_dims=True), 1, keep_dims=True)
 
 
 @kernel
@@ -132,7 +127,7 @@ def _update(
             store(out, ((place * N + n) * M + i) * M + j, unpacked(H), modelled & stores)
         else:
             H *= share
-            H = tl.where(i == j, H + LOADING * (_trace(H) + 1), H)
+            H = tl.where(i == j, H + LOADING * (trace(H) + 1), H)
             h = None
             if prior is not None:
                 table = (place * N + n) * (M + 1) * M
@@ -140,7 +135,7 @@ def _update(
                 h = load(prior, table + M * M + j, square)
                 if RULE == "scaled_ng" or RULE == "ng":
                     norm = tl.sum(tl.sum(abs2(W), 1, keep_dims=True), 2, keep_dims=True)
-                    bound = 1 / (1 + step * norm * _trace(precision))
+                    bound = 1 / (1 + step * norm * trace(precision))
                     precision, h = precision * bound, scaled(h, bound)
                 H += precision
             if RULE == "iss":
