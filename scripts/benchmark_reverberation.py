@@ -1,10 +1,4 @@
-"""Times the online separator on short blocks, and scores it and dereverberation in simulated rooms.
-
-Usage: benchmark_reverberation.py [online] [live] [quality]   (default: all)
-"""
-
-import sys
-import time
+"""Scores dereverberation in simulated rooms."""
 
 import numpy as np
 import torch
@@ -37,37 +31,6 @@ def scene(n_sources: int, channels: int, rt60: float, seconds: int = 8, seed: in
     return x, torch.tensor(images[:, 0]), torch.tensor(early[:, : seconds * RATE]), geometry
 
 
-def stream(x: torch.Tensor, block: int, **options: object) -> torch.Tensor:
-    separator, state, pieces = torchbss.OnlineSeparator(RATE, **options), None, []
-    for piece in x.split(block, -1):
-        y, state = separator(piece, state)
-        pieces.append(y)
-    return torch.cat([*pieces, separator.flush(state)], -1)[..., separator.latency :]
-
-
-def online() -> None:
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    x, _, _, geometry = scene(2, 4, 0.3, 13)
-    for label, options in {
-        "blind": {},
-        "with directions": geometry,
-        "blind, 16 ms": {"latency": 0.016},
-        "blind, dereverberated": {"dereverberate": True},
-    }.items():
-        separator, state = torchbss.OnlineSeparator(RATE, 2, **options), None
-        separator.prepare(len(x))
-        blocks, times = x.repeat(1, 2).split(RATE // 100, -1), [time.process_time()]
-        for block in blocks:
-            _, state = separator(block, state)
-            times.append(time.process_time())
-        speed, slowest = 0.01 / np.diff(times).mean(), 1000 * np.quantile(np.diff(times), 0.999)
-        print(
-            f"Online, 2 talkers, 4 channels, {label}: {speed:.0f} times real time, 99.9% of blocks in {slowest:.1f} ms"
-        )
-    torch.set_num_threads(threads)
-
-
 def quality() -> None:
     methods = {
         "default": lambda x, n: torchbss.separate(x, RATE, n),
@@ -82,22 +45,5 @@ def quality() -> None:
         print(f"SDR against the early sound, {n} talkers, {channels} microphones, RT60 {rt60}:", ", ".join(scores))
 
 
-def live() -> None:
-    for n, channels in ((2, 2), (3, 3), (2, 4)):
-        sirs = []
-        for x, images, _, geometry in (scene(n, channels, 0.3, 12, seed) for seed in range(4)):
-            y = torch.stack([stream(x, RATE, n_sources=n, **options) for options in ({}, geometry)]).double()
-            late = y[..., -5 * RATE :], images.expand_as(y)[..., -5 * RATE :]
-            sirs.append(score(*late)["sir"].mean(-1))
-        blind, guided = torch.stack(sirs).mean(0)
-        print(
-            f"Online SIR from 7 to 12 s, {n} talkers, {channels} microphones: {blind:.1f}, with directions {guided:.1f}"
-        )
-
-
 if __name__ == "__main__":
-    parts = {"online": online, "live": live, "quality": quality}
-    if not set(sys.argv[1:]) <= parts.keys():
-        sys.exit(__doc__)
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+    quality()

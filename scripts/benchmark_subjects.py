@@ -8,7 +8,7 @@ import numpy as np
 import pyroomacoustics as pra
 import torch
 import torchiva
-from benchmark_reverberation import stream
+from benchmark_live import stream
 from nara_wpe import torch_wpe, wpe
 from picard import picard
 from sklearn.decomposition import FastICA

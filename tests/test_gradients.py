@@ -19,6 +19,7 @@ from layer_cases import (
     spectra,
     waveforms,
 )
+from live_cases import live_inputs
 from torch import nn
 from torch.func import functional_call
 
@@ -313,12 +314,8 @@ def operator_inputs():
         "prediction_error": (X, weights[:, :1], 2, 1, 0.01),
         "steer_from_past": (W, X.flip(0), X, weights, 2, 1),
         "steer_from_past_backward": (X.flip(0), X, weights, X.flip(1), 2, 1),
-        "steered_match": (X.mT, W.movedim(1, -1), V[:, :, 0].movedim(1, -1), shares[:, 0, :2] ** 0, 0.1),
-        "angular_distance": (X[..., 0], V.movedim(1, -1), shares[:, 0, :2] ** 0, 0.1),
-        "track": (X[..., 0], W.movedim(1, -1), V.movedim(1, -1), weights[..., 0], weights[:, :, 0, :3]),
-        "wiener_rows": (V.movedim(1, -1), weights[..., 0], shares[:, 0, :2] ** 0, torch.tensor([0, 1]), 0.1),
         "nmf": (weights, basis, activations, None, 0.0, "basis"),
-    }
+    } | live_inputs()
 
 
 @pytest.mark.parametrize("name", [name for name in vars(ops) if hasattr(torch.ops.torchbss, name) and name[0] != "_"])
@@ -332,6 +329,7 @@ def test_opcheck(name):
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     # Cutting bands, blocks or matrices of symbolic size takes the compiler many seconds, and no separator is compiled.
     is_cut = hasattr(levels, name) or name in ("best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse")
-    checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
+    if name not in live_inputs():  # a stream reads its values, so no compiler sees these
+        checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
     found = torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs, test_utils=checks)
     assert set(found.values()) == {"SUCCESS"}

@@ -2,6 +2,7 @@ import fast_bss_eval
 import numpy as np
 import pytest
 import torch
+from live_cases import live_inputs
 from scipy.signal import fftconvolve, resample_poly
 from torch.utils._pytree import tree_leaves
 
@@ -9,7 +10,8 @@ from torchbss import OnlineSeparator, use_backend
 from torchbss.algorithms.online.windows import window_pair
 from torchbss.data import demo_speech
 from torchbss.experiments.rooms import simulate_responses
-from torchbss.kernels import ops, tracking
+from torchbss.kernels import ops
+from torchbss.kernels.cpu import threads
 
 RATE = 8000
 CENTRE = np.array([3.0, 1.6, 1.3])
@@ -208,21 +210,25 @@ def test_a_model_keeps_its_state_in_the_streams_and_learns(talkers):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("name", ["steered_match", "angular_distance", "track", "wiener_rows"])
+@pytest.mark.parametrize("name", live_inputs())
 def test_kernels_follow_their_specifications(name, dtype):
-    U, A, roots = (torch.view_as_complex(noise(2, *shape, 37, 2).to(dtype)) for shape in ((3, 2), (4, 3), (4, 3, 5)))
-    V, weights = torch.einsum("bnikf,bnjkf->bnijf", roots, roots.conj()), noise(2, 4, 37).to(dtype).exp()
-    live = torch.tensor([[1, 1, 1], [1, 0, 1]], dtype=dtype)
-    U = U * live[..., None, None]
-    inputs = {
-        "steered_match": (U, A, V[:, 0], live, 0.01),
-        "angular_distance": (U[:, :, 0], V, live, 0.01),
-        "track": (U[:, :, 0], A, V, weights, weights[..., :3]),
-        "wiener_rows": (V, weights, live, torch.tensor([1, 2]), 0.01),
-    }[name]
-    with use_backend("numba"):
-        found = getattr(ops, name)(*inputs)
-    torch.testing.assert_close(found, getattr(tracking, name)(*inputs), atol=1e-4, rtol=1e-4)
+    inputs, found = live_inputs(dtype)[name], {}
+    for backend in ("numba", "reference"):
+        with use_backend(backend):
+            found[backend] = getattr(ops, name)(*inputs)
+    tolerance = 1e-4 if dtype == torch.float32 else 1e-10
+    torch.testing.assert_close(*found.values(), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("options", [{"dereverberate": True}, {"latency": 0.016, **KNOWN}])
+def test_nothing_compiles_once_the_stream_has_begun(talkers, options, monkeypatch):
+    kernels, run = set(), threads.run
+    monkeypatch.setattr(threads, "run", lambda kernel, *rest: (kernels.add(kernel), run(kernel, *rest)))
+    separator = OnlineSeparator(RATE, 3, **options)
+    separator.prepare(2)
+    prepared = {kernel: len(kernel.signatures) for kernel in kernels}
+    stream(separator, mixture(talkers)[:, : 2 * RATE], 80)
+    assert prepared and prepared == {kernel: len(kernel.signatures) for kernel in kernels}
 
 
 @pytest.mark.parametrize(("seconds", "hiss"), [(2, 0), (20, 3e-3)])

@@ -1,6 +1,7 @@
 """Where, and in which mode of torch, a computation runs."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def choose_device(name: str | None) -> torch.device:
 
 
 def records_graph(*values: Any) -> bool:
-    return torch.is_grad_enabled() and any(getattr(value, "requires_grad", False) for value in values)
+    return torch.is_grad_enabled() and any(map(getattr, values, repeat("requires_grad"), repeat(False)))
 
 
 def gradients(enabled: bool) -> AbstractContextManager:

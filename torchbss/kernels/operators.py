@@ -72,11 +72,11 @@ def _is_transformed() -> bool:
 
 
 def _first_tensor(inputs: tuple) -> Tensor:
-    return next(value for value in inputs if value is not None)
+    return inputs[0] if inputs[0] is not None else _first_tensor(inputs[1:])
 
 
 def _contiguous(result: Any) -> Any:
-    return result.contiguous() if isinstance(result, Tensor) else tuple(part.contiguous() for part in result)
+    return result.contiguous() if isinstance(result, Tensor) else tuple(map(Tensor.contiguous, result))
 
 
 def replay(function: Primitive, grad: Any, needed: tuple[bool, ...], *inputs: Any) -> Gradients:
@@ -86,5 +86,9 @@ def replay(function: Primitive, grad: Any, needed: tuple[bool, ...], *inputs: An
         # A fresh node for each input keeps apart inputs that are one tensor, or that depend on each other.
         inputs = tuple(value.view_as(value) if need else value for value, need in zip(inputs, needed, strict=True))
         wanted = [value for value, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(function(*inputs), wanted, grad, create_graph=keep_graph, allow_unused=True))
+        outputs = function(*inputs)
+        pairs = [(outputs, grad)] if isinstance(outputs, Tensor) else zip(outputs, grad, strict=True)
+        reached = [pair for pair in pairs if pair[0].requires_grad]  # an index or a switch has no gradient
+        outputs, grad = [output for output, _ in reached], [own for _, own in reached]
+        found = iter(torch.autograd.grad(outputs, wanted, grad, create_graph=keep_graph, allow_unused=True))
     return tuple(next(found) if need else None for need in needed)

@@ -7,7 +7,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchbss.kernels import beamforming, framing, levels, matching, paths, prediction, reference, spatial, tracking
+from torchbss.kernels import (
+    beamforming,
+    delays,
+    floors,
+    framing,
+    levels,
+    matching,
+    paths,
+    prediction,
+    reference,
+    shares,
+    spatial,
+    tracking,
+)
 from torchbss.kernels.backends import Primitive
 from torchbss.kernels.operators import Gradients, operator, replay
 from torchbss.kernels.rules import RULES, abs2
@@ -143,10 +156,21 @@ steer_from_past_backward = operator(
     prediction.steer_from_past_backward, fake=lambda *inputs: tuple(map(torch.empty_like, inputs[:3]))
 )
 steered_match = operator(tracking.steered_match)
-angular_distance = operator(tracking.angular_distance)
+angular_masks = operator(tracking.angular_masks)
 track = operator(tracking.track)
 wiener_rows = operator(tracking.wiener_rows)
 loaded_inverse = operator(spatial.loaded_inverse, _replayed_on_kernels(spatial.loaded_inverse_on))
+filter_frame = operator(tracking.filter_frame)
+regress_frame = operator(tracking.regress_frame)
+unit_frame = operator(floors.unit_frame)
+follow_floor = operator(floors.follow_floor)
+onsets = operator(floors.onsets)
+plane_waves = operator(delays.plane_waves)
+track_cross = operator(delays.track_cross)
+peak_delays = operator(delays.peak_delays)
+class_priors = operator(shares.class_priors)
+onset_shares = operator(shares.onset_shares)
+seat_merits = operator(shares.seat_merits)
 cluster = operator(spatial.cluster, _replayed_on_kernels(spatial.cluster_on))
 gaussian_statistics = operator(spatial.gaussian_statistics, _replayed_on_kernels(spatial.gaussian_statistics_on))
 gaussian_filter = operator(spatial.gaussian_filter, _replayed_on_kernels(spatial.gaussian_filter_on))

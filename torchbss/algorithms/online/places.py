@@ -11,31 +11,30 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from torchbss.algorithms.online.levels import Frame, nonzero, squared
+from torchbss.algorithms.online.levels import Frame
+from torchbss.algorithms.online.windows import spectra
+from torchbss.core.devices import is_surely_zero
 from torchbss.kernels import ops
+from torchbss.kernels.shares import USUAL_SALIENCE
 
 FRAME_SECONDS, LONGEST_DELAY = 0.032, 0.004
 LOWEST, HIGHEST = 150.0, 7000.0  # hertz
 OVERSAMPLING = 4  # of the delays, before a parabola is fitted
-SALIENT, ONSET = 5.0, 2.0  # times the noise floor, and times the power just before
 LOADING = 0.1
-SHARPNESS = 10.0  # with which a point goes to the seat that matches it
 FOLLOWING, WAITING, GATHERING = 0.04, 0.25, 0.04  # seconds of salient sound that a seat remembers
-TRIAL, TENURE = 0.7, 3.0  # a newcomer's merit fades in seconds, and a talker's in merit earned by anyone
-ENTRY, LEAST_MERIT = 0.1, 0.002  # what a newcomer must add: a share of all that is explained, and in seconds
 SAME = 0.8  # the mean match of two steering vectors, above which they are one talker
-USUAL_SALIENCE = 0.1  # the share of salient points that counts as full speech
 
 
 class Seats(NamedTuple):
     """S counts the talkers' seats, and the newcomer's comes last."""
 
-    delays: Tensor  # (B, S + 1, M), in seconds
+    delays: Tensor  # (B, S + 1, M), in samples
     gains: Tensor  # (B, S + 1, M)
     cross: Tensor  # (B, S + 1, M, F)
     merits: Tensor  # (B, S + 1): what each explains that no other talker does
     explained: Tensor  # (B, 1): what all of them explain
     taken: Tensor  # (B, S): one or zero
+    rates: Tensor  # (B, S + 1): how fast each forgets, which depends on the seats that are taken
     before: Tensor  # (B, 1, F): the power just before
 
 
@@ -51,106 +50,67 @@ class Places(nn.Module):
         self.reach = max(min(int(LONGEST_DELAY * sample_rate), self.size // 4), 1) * OVERSAMPLING
         window = torch.hann_window(self.size)
         self.window = nn.Buffer(window / window.norm(), persistent=False)
-        self.band = nn.Buffer((torch.arange(self.bins) * sample_rate / self.size > LOWEST).float(), persistent=False)
-        self.turns = nn.Buffer(torch.fft.rfftfreq(n_fft, 1 / sample_rate) * (-2 * math.pi), persistent=False)
+        self.lowest, self.n_fft = int(LOWEST * self.size / sample_rate) + 1, n_fft
 
     def start(self, like: Tensor, batch: int, seats: int, channels: int) -> Seats:
-        delays = like.new_zeros(batch, seats + 1, channels)
+        delays, taken = like.new_zeros(batch, seats + 1, channels), like.new_zeros(batch, seats)
         cross = like.new_zeros(*delays.shape, self.bins, dtype=like.dtype.to_complex())
-        counts = like.new_zeros(batch, seats + 1), like.new_zeros(batch, 1), like.new_zeros(batch, seats)
+        counts = like.new_zeros(batch, seats + 1), like.new_zeros(batch, 1), taken, self._rates(taken)
         return Seats(delays, delays + 1, cross, *counts, like.new_zeros(batch, 1, self.bins))
 
-    def steering(self, seats: Seats) -> Tensor:
-        """``gains exp(-2j pi f delays)``, ``(B, S + 1, M, F)``."""
-        phase, gains = seats.delays[..., None] * self.turns.to(seats.delays), seats.gains[..., None]
-        return torch.complex(phase.cos() * gains, phase.sin() * gains)
+    def _rates(self, taken: Tensor) -> Tensor:
+        """While a seat is empty the others move slowly, or one would slide over to a neighbour who starts to speak."""
+        memory = WAITING + (FOLLOWING - WAITING) * taken.amin(1, keepdim=True)
+        return (self.seconds / USUAL_SALIENCE) / pad(memory.expand_as(taken), (0, 1), value=GATHERING)
 
-    @staticmethod
-    def directed(seats: Seats, delays: Tensor) -> Seats:
+    def steering(self, seats: Seats) -> Tensor:
+        """``(B, S + 1, M, F)``, in the separator's bins."""
+        return ops.plane_waves(seats.delays, seats.gains, 2 * math.pi / self.n_fft, self.n_fft // 2 + 1)
+
+    def directed(self, seats: Seats, delays: Tensor) -> Seats:
         """With the first K seats at ``delays``, ``(K, M)``."""
         known = delays.expand(len(seats.delays), -1, -1)
         count, ones = len(delays), torch.ones_like(known)
+        taken = torch.cat([ones[..., 0], seats.taken[:, count:]], 1)
         return seats._replace(
             delays=torch.cat([known, seats.delays[:, count:]], 1),
             gains=torch.cat([ones, seats.gains[:, count:]], 1),
-            taken=torch.cat([ones[..., 0], seats.taken[:, count:]], 1),
+            taken=taken,
+            rates=self._rates(taken),
         )
 
     @torch.no_grad()
-    def forward(self, samples: Tensor, frame: Frame, A: Tensor, C: Tensor, seats: Seats, known: int) -> Seats:
-        """Learns from the newest samples. ``A`` is :meth:`steering`, ``C`` whitens, and ``known`` seats stay taken."""
-        A, C, floor = (part[..., :: self.stride][..., : self.bins].contiguous() for part in (A, C, frame.floor))
-        U, salience, before = self._onsets(samples, frame.live, floor, seats.before)
-        matches = ops.steered_match(U, A, C, frame.live, LOADING / U.shape[1])
-        matches = matches * pad(seats.taken, (0, 1), value=1)[..., None, None]
-        totals = salience.sum(3)
-        fits = ((matches * salience).sum(3) / (totals + 2) - 1 / U.shape[1]).relu() / (1 - 1 / U.shape[1])
-        values = fits**3 * (totals / (USUAL_SALIENCE * self.bins)).clamp(max=3) * (self.seconds / U.shape[2])
+    def forward(self, samples: Tensor, frame: Frame, A: Tensor, C: Tensor, old: Seats, known: int) -> Seats:
+        """Learns from the newest samples. ``A`` is :meth:`steering`, ``C`` whitens, and ``known`` seats stay put."""
+        own, live, channels = slice(0, self.bins * self.stride, self.stride), frame.live, samples.shape[1]
+        A, C, frames = A[..., own].contiguous(), C[..., own], samples[..., -self.span :]
+        X = spectra(frames.unfold(-1, self.size, self.size // 2), self.window)
+        U, salience, before = ops.onsets(X, live, frame.floor[..., own], old.before, self.lowest)
+        matches = ops.steered_match(U, A, C, live, LOADING / channels)
+        weights, values = ops.onset_shares(matches, salience, old.taken, channels)
 
-        seated, best = matches[:, :-1], matches[:, :-1].amax(1, keepdim=True)
-        shares = (SHARPNESS * (seated + fits[:, :-1, :, None])).softmax(1) * seated
-        weights = torch.cat([shares * fits[:, :-1, :, None], (1 - best).square()], 1) * salience
-        moved = self._followed(U, A, weights, frame, seats)
-        return self._reseated(values, A, C, frame.live, moved._replace(before=before), known)
+        cross = ops.track_cross(U, A, weights, old.cross, live, frame.reference, old.rates)
+        curves = torch.fft.irfft(cross, OVERSAMPLING * self.size)
+        delays, gains = ops.peak_delays(curves, old.delays, old.gains, self.reach, OVERSAMPLING, known)
+        merits, explained, earned = ops.seat_merits(values, old.merits, old.explained, known, self.seconds)
+        seats = Seats(delays, gains, cross, merits, explained, old.taken, old.rates, before)
+        if is_surely_zero(earned):
+            return seats
+        likeness = ops.steered_match(A[:, -1, :, None] * live[..., None, None], A[:, :-1], C, live, LOADING / channels)
+        moves = earned * ((likeness.mean((2, 3)) * old.taken).amax(1, keepdim=True) < SAME)
+        return seats if is_surely_zero(moves) else self._reseated(seats, moves)
 
-    def _onsets(self, samples: Tensor, live: Tensor, floor: Tensor, before: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Unit spectra ``(B, M, T, F)``, and how far each point is sound that has not yet met a wall."""
-        frames = samples[..., -self.span :].unfold(-1, self.size, self.size // 2)
-        X = torch.fft.rfft((frames - frames.mean(-1, keepdim=True)) * self.window.to(samples))[..., : self.bins]
-        power, earlier = squared(X).sum(1, keepdim=True), []
-        for now in power.unbind(2):
-            earlier.append(before)
-            before = torch.maximum(now, before.lerp(now, 0.3))
-        inverse = nonzero(power).reciprocal()
-        salience = (power - torch.maximum(ONSET * torch.stack(earlier, 2), SALIENT * floor[:, None])).relu() * inverse
-        return X * (inverse.sqrt() * live[..., None, None]), salience * self.band.to(samples), before
-
-    def _followed(self, U: Tensor, A: Tensor, weights: Tensor, frame: Frame, seats: Seats) -> Seats:
-        """Each seat's delays at the peaks of its cross-correlations. A dead channel keeps those that it had."""
-        reference = frame.reference.view(-1, 1, 1, 1)
-        pairs = U * U.take_along_dim(reference, 1).conj()
-        # The seat's own phase at the reference keeps its delays in one time base when another channel stands in.
-        news = (pairs[:, None] * weights[:, :, None]).sum(3) * A.take_along_dim(reference, 2).sgn()
-        amounts = weights.mean((2, 3)) * (self.seconds / USUAL_SALIENCE)
-        # While a seat is empty the others move slowly, or one would slide over to a neighbour who starts to speak.
-        memory = WAITING + (FOLLOWING - WAITING) * seats.taken.amin(1, keepdim=True)
-        rates = torch.cat([amounts[:, :-1] / memory, amounts[:, -1:] / GATHERING], 1)
-        cross = torch.addcmul(news, seats.cross, (-rates[..., None] * frame.live[:, None]).exp()[..., None])
-
-        curve = torch.fft.irfft(cross, OVERSAMPLING * self.size)
-        curve = torch.cat([curve[..., -self.reach - 1 :], curve[..., : self.reach + 2]], -1)
-        peak, place = curve[..., 1:-1].max(-1, keepdim=True)
-        left, right = curve.gather(-1, place), curve.gather(-1, place + 2)
-        lags = place - self.reach + ((right - left) / nonzero(4 * peak - 2 * (left + right))).clamp(-1, 1)
-        is_heard = peak[..., 0] > 0
-        delays = torch.where(is_heard, lags[..., 0] / (OVERSAMPLING * self.sample_rate), seats.delays)
-        # Echo makes levels unreliable, so they count only where nothing else can: in a mix that was panned.
-        is_panned = (delays.amax(-1, keepdim=True) - delays.amin(-1, keepdim=True)) * self.sample_rate < 0.05
-        gains = peak[..., 0] / nonzero(peak.square().mean(2).sqrt())
-        return seats._replace(delays=delays, gains=torch.where(is_panned & is_heard, gains, 1), cross=cross)
-
-    def _reseated(self, values: Tensor, A: Tensor, C: Tensor, live: Tensor, seats: Seats, known: int) -> Seats:
-        top = pad(values[:, :-1], (0, 0, 0, 1)).topk(2, 1).values
-        rivals = torch.cat([torch.where(values[:, :-1] >= top[:, :1], top[:, 1:], top[:, :1]), top[:, :1]], 1)
-        added, everything = (values - rivals).relu().sum(2), values.amax(1).sum(1, keepdim=True)
-        trial = math.exp(-self.seconds / TRIAL)
-        tenure = (-everything / (TENURE)).exp()
-        merits, merit = added[:, :-1] + tenure * seats.merits[:, :-1], added[:, -1:] + trial * seats.merits[:, -1:]
-        explained = everything + trial * seats.explained
-
-        likeness = ops.steered_match(
-            A[:, -1, :, None] * live[..., None, None], A[:, :-1], C, live, LOADING / A.shape[2]
-        )
-        is_new = (likeness.mean((2, 3)) * seats.taken).amax(1, keepdim=True) < SAME
-        numbers = torch.arange(merits.shape[1], device=merits.device)
-        least, seat = merits.masked_fill(numbers < known, math.inf).min(1, keepdim=True)
-        enters = is_new & (merit > (ENTRY * explained).maximum(least).clamp(min=LEAST_MERIT))
-        moves = enters & (numbers == seat)
-        order = pad(torch.where(moves, len(numbers), numbers), (0, 1), value=len(numbers))
+    def _reseated(self, seats: Seats, moves: Tensor) -> Seats:
+        """The newcomer takes the seat at which ``moves``, ``(B, S)``, is one, and the spare seat starts again."""
+        count, taken = moves.shape[1], seats.taken.maximum(moves)
+        order = pad(torch.where(moves > 0, count, torch.arange(count, device=moves.device)), (0, 1), value=count)
         rows = torch.arange(len(order), device=order.device)[:, None], order
-        stays = pad(~enters, (len(numbers), 0), value=True)
-        merits = torch.cat([merits, merit], 1)[rows] * stays
-        cross = seats.cross[rows] * stays[..., None, None]
-        return Seats(
-            seats.delays[rows], seats.gains[rows], cross, merits, explained, seats.taken.maximum(moves), seats.before
+        stays = pad(1 - moves.amax(1, keepdim=True), (count, 0), value=1)
+        return seats._replace(
+            delays=seats.delays[rows],
+            gains=seats.gains[rows],
+            cross=seats.cross[rows] * stays[..., None, None],
+            merits=seats.merits[rows] * stays,
+            taken=taken,
+            rates=self._rates(taken),
         )

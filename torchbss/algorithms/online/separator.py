@@ -15,19 +15,21 @@ from torchbss.algorithms.online.echo import OnlineWPE
 from torchbss.algorithms.online.levels import Levels, measure
 from torchbss.algorithms.online.mixture import Classes, Mixture
 from torchbss.algorithms.online.places import Places, Seats
-from torchbss.algorithms.online.windows import window_pair
+from torchbss.algorithms.online.windows import spectra, window_pair
 from torchbss.core.channels import MAX_SOURCES, as_waveform, check_finite
 from torchbss.core.options import optional_count, whole_number
 from torchbss.core.precision import full_precision
+from torchbss.kernels import ops
 
 FRAME_SECONDS = 0.128
 SHORTEST_LATENCY = 0.016
+LISTENING = 2  # hops between two looks for the talkers' places
 ELEVATION = 15.0  # degrees: mouths are seldom level with the array
 CausalModel = Callable[[Tensor, Tensor, Any], tuple[Tensor, Any]]
 
 
-def _unchanged(spectra: Tensor, *_: Any) -> tuple[Tensor, None]:
-    return spectra, None
+def _unchanged(frame: Tensor, *_: Any) -> tuple[Tensor, None]:
+    return frame, None
 
 
 class OnlineState(NamedTuple):
@@ -37,8 +39,8 @@ class OnlineState(NamedTuple):
     ready: Tensor  # (..., source, sample): finished output that is not due yet
     overlap: Tensor  # (B, source, sample): output that later frames still add to
     filters: Tensor  # (B, source, channel, freq)
-    wait: int  # frames until the next one that is learned from
-    directions: Tensor  # (azimuth, channel): the delays of the given azimuths
+    turn: int  # frames since the last look for places
+    n_directed: int  # the first so many outputs have a given azimuth
     levels: Levels
     seats: Seats
     classes: Classes
@@ -111,13 +113,13 @@ class OnlineSeparator(nn.Module):
         if latency is not None and not SHORTEST_LATENCY <= latency <= 1:
             raise ValueError(f"latency is in seconds, from {SHORTEST_LATENCY} to 1, not {latency}")
         self.n_fft = optional_count("n_fft", n_fft) or stft.frame_size(FRAME_SECONDS, sample_rate)
-        self.hop = stft.hop_length(self.n_fft)
+        self.sample_rate, self.hop = sample_rate, stft.hop_length(self.n_fft)
         allowed = self.n_fft if latency is None else max(int(latency * sample_rate + 1e-6), 2)
         analysis, synthesis, self.step = window_pair(self.n_fft, self.hop, allowed)
         self.analysis, self.synthesis = nn.Buffer(analysis, persistent=False), nn.Buffer(synthesis, persistent=False)
         self.latency, self.model = len(synthesis), _unchanged if model is None else model
         self.echo = OnlineWPE(self.hop / sample_rate, self.hop // self.step) if dereverberate else _unchanged
-        self.places = Places(sample_rate, self.n_fft, self.hop)
+        self.places = Places(sample_rate, self.n_fft, LISTENING * self.hop)
         self.mixture = Mixture(sample_rate, self.n_fft, self.hop, memory, prior_weight)
         self.n_sources, self.reference = optional_count("n_sources", n_sources), whole_number("reference", reference, 0)
         self.positions = None if mic_positions is None else geometry.check_positions(mic_positions).detach()
@@ -131,31 +133,31 @@ class OnlineSeparator(nn.Module):
 
         ``azimuths`` replace the directions of the first outputs, from this block on.
         """
-        if state is not None and np.shape(block) == (*state.pending.shape[:-1], 0):
-            x = state.pending[..., :0]
+        if state is not None and np.shape(block)[-1:] == (0,):
+            x = state.pending.new_empty(np.shape(block))
         else:
             x = as_waveform(block)
-            if not math.isfinite(x.detach().sum()):  # far quicker than the full check
+            if not math.isfinite(x.sum().item()):  # far quicker than the full check
                 check_finite(x)
         state = self._first_state(x) if state is None else state
-        if x.shape[:-1] != state.pending.shape[:-1]:
-            raise ValueError(
-                f"the stream's leading axes are {tuple(state.pending.shape[:-1])}, not {tuple(x.shape[:-1])}"
-            )
+        (*axes, length), (*expected, held) = x.shape, state.pending.shape
+        if axes != expected:
+            raise ValueError(f"the stream's leading axes are {tuple(expected)}, not {tuple(axes)}")
         if azimuths is not None:
-            directions = self._delays(geometry.check_azimuths(azimuths)).to(state.pending)
-            whole_number("the number of azimuths", len(directions), 1, state.ready.shape[-2])
-            state = state._replace(directions=directions)
+            state = self._directed(state, self._delays(geometry.check_azimuths(azimuths)))
         pending, ready = torch.cat([state.pending, x.to(state.pending)], -1), state.ready
-        if pending.shape[-1] >= self.n_fft:
+        if held + length < self.n_fft:
+            y, ready = ready.split_with_sizes((length, ready.shape[-1] - length), -1)
+        else:
             pieces, frames = [ready], pending.unfold(-1, self.n_fft, self.step).unbind(-2)
             with full_precision(x):
                 for samples in frames:
-                    finished, state = self._frame(samples.reshape(-1, *samples.shape[-2:]), state)
-                    pieces.append(finished.reshape(*ready.shape[:-1], self.step))
-            pending, ready = pending[..., len(frames) * self.step :].clone(), torch.cat(pieces, -1)
-        y, state = ready[..., : x.shape[-1]], OnlineState(pending, ready[..., x.shape[-1] :].clone(), *state[2:])
-        return y if isinstance(block, Tensor) else y.numpy(force=True), state
+                    finished, state = self._frame(samples.reshape(-1, axes[-1], self.n_fft), state)
+                    pieces.append(finished.reshape(*axes[:-1], -1, self.step))
+            ready = torch.cat(pieces, -1)
+            y, ready = ready.split_with_sizes((length, ready.shape[-1] - length), -1)
+            pending, ready = pending[..., len(frames) * self.step :].clone(), ready.clone()
+        return y if isinstance(block, Tensor) else y.numpy(force=True), OnlineState(pending, ready, *state[2:])
 
     def flush(self, state: OnlineState) -> Tensor:
         """The last ``latency`` samples of a stream that has ended."""
@@ -181,7 +183,12 @@ class OnlineSeparator(nn.Module):
         return self.positions
 
     def _delays(self, azimuths: Tensor) -> Tensor:
-        return -geometry.lead_times(self._array().to(azimuths), azimuths.detach(), ELEVATION).mT
+        """``(azimuth, channel)`` in samples."""
+        return -self.sample_rate * geometry.lead_times(self._array().to(azimuths), azimuths.detach(), ELEVATION).mT
+
+    def _directed(self, state: OnlineState, delays: Tensor) -> OnlineState:
+        whole_number("the number of azimuths", len(delays), 1, state.ready.shape[-2])
+        return state._replace(n_directed=len(delays), seats=self.places.directed(state.seats, delays.to(state.pending)))
 
     def _first_state(self, x: Tensor) -> OnlineState:
         batch, channels, bins = x.shape[:-2].numel(), x.shape[-2], self.n_fft // 2 + 1
@@ -190,38 +197,38 @@ class OnlineSeparator(nn.Module):
         whole_number("reference", self.reference, 0, channels - 1)
         sources = whole_number("n_sources", self.n_sources or channels, 1, MAX_SOURCES)
         seats = max(sources, 2)  # one talker is extracted from somebody else
-        return OnlineState(
+        state = OnlineState(
             pending=x[..., :1].repeat_interleave(self.n_fft - self.step, -1),  # from zeros, an offset would click
             ready=x.new_zeros(*x.shape[:-2], sources, self.step),
             overlap=x.new_zeros(batch, sources, self.latency - self.step),
             filters=x.new_zeros(batch, sources, channels, bins, dtype=x.dtype.to_complex()),
-            wait=0,
-            directions=x.new_zeros(0, channels) if self.directions is None else self.directions.to(x),
+            turn=0,
+            n_directed=0,
             levels=Levels.start(x, batch, bins),
             seats=self.places.start(x, batch, seats, channels),
             classes=Classes.start(x, batch, seats, channels, bins),
         )
+        return state if self.directions is None else self._directed(state, self.directions)
 
     def _frame(self, samples: Tensor, state: OnlineState) -> tuple[Tensor, OnlineState]:
         """Filters one frame, and returns the step of output that it completes."""
-        x = torch.fft.rfft((samples - samples.mean(-1, keepdim=True)) * self.analysis.to(samples))
-        x, echo = self.echo(x, state.echo, not state.wait)
-        state = state._replace(wait=state.wait - 1) if state.wait else self._learn(samples, x, state)
-        Y, model = self.model((state.filters * x[:, None]).sum(2), x, state.model)
+        steps = self.hop // self.step
+        learns, turn = not state.turn % steps, (state.turn + 1) % (LISTENING * steps)
+        x, echo = self.echo(spectra(samples, self.analysis), state.echo, learns)
+        state = self._learn(samples, x, state) if learns else state
+        Y, model = self.model(ops.filter_frame(state.filters, x), x, state.model)
         if Y.shape != (expected := (*state.overlap.shape[:2], x.shape[2])):
             raise ValueError(f"the model must return spectra of shape {expected}, not {tuple(Y.shape)}")
         y = torch.fft.irfft(Y)[..., -self.latency :]
         summed = torch.addcmul(pad(state.overlap, (0, self.step)), y, self.synthesis.to(samples))
-        return summed[..., : self.step], state._replace(overlap=summed[..., self.step :], echo=echo, model=model)
+        finished, overlap = summed.split_with_sizes((self.step, self.latency - self.step), -1)
+        return finished, state._replace(overlap=overlap, turn=turn, echo=echo, model=model)
 
     def _learn(self, samples: Tensor, x: Tensor, state: OnlineState) -> OnlineState:
         frame, levels = measure(x, state.levels, self.reference, self.mixture.seconds)
-        seats, known = state.seats, len(state.directions)
-        if known:
-            seats = self.places.directed(seats, state.directions)
+        seats, known = state.seats, state.n_directed
         A = self.places.steering(seats)
         filters, classes = self.mixture(frame, A[:, :-1], seats.taken, state.classes)
-        if known < seats.taken.shape[1]:
+        if not state.turn and known < seats.taken.shape[1]:
             seats = self.places(samples, frame, A, classes.whitening, seats, known)
-        filters, wait = filters[:, : state.overlap.shape[1]], self.hop // self.step - 1
-        return state._replace(filters=filters, wait=wait, levels=levels, seats=seats, classes=classes)
+        return state._replace(filters=filters[:, : state.overlap.shape[1]], levels=levels, seats=seats, classes=classes)

@@ -24,3 +24,8 @@ def window_pair(n_fft: int, hop: int, latency: int) -> tuple[Tensor, Tensor, int
     synthesis = product / analysis[-length:].clamp(min=1e-9)
     sums = (analysis[-length:] * synthesis).view(-1, step).sum(0)
     return analysis.float(), (synthesis / sums.repeat(length // step)).float(), step
+
+
+def spectra(frames: Tensor, window: Tensor) -> Tensor:
+    """Of ``(..., sample)``, each without its own offset."""
+    return torch.fft.rfft((frames - frames.mean(-1, keepdim=True)) * window.to(frames))

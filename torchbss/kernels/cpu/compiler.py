@@ -19,7 +19,19 @@ from torchbss.kernels.cpu.cache import KernelCache
 if numba.config.DISABLE_JIT:  # the automatic choice then falls back to plain torch
     raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels only exist as machine code")
 
-WITH_CONSTANTS = ("beamforming", "levels", "paths", "reference", "rules", "spatial")  # that kernels compile in
+# The specifications whose constants kernels compile in.
+WITH_CONSTANTS = (
+    "beamforming",
+    "delays",
+    "floors",
+    "levels",
+    "paths",
+    "reference",
+    "rules",
+    "shares",
+    "spatial",
+    "tracking",
+)
 # Kernels allocate nothing, so they need no reference counts.
 _OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 helper: Callable[[Callable], Callable] = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
@@ -73,9 +85,13 @@ def compiled(function: Any, **constants: Any) -> Callable[..., None]:
 
 def array(tensor: torch.Tensor) -> np.ndarray:
     """The tensor's own memory if that is contiguous, else a copy."""
+    try:  # asking first would cost as much again
+        return tensor.contiguous().numpy()
+    except (RuntimeError, TypeError):  # it needs a gradient, is a lazy conjugate, or lies elsewhere
+        pass
     if not tensor.is_cpu:
         raise ValueError(f"the numba back end runs on the CPU, not on {tensor.device}")
-    return tensor.contiguous().numpy(force=tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    return tensor.contiguous().numpy(force=True)
 
 
 def per_bin(matrices: torch.Tensor) -> np.ndarray:
