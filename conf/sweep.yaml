@@ -39,6 +39,7 @@ size: quick # or full: the size of an `experiment`
 plot: [sdr_improvement, sir_improvement]
 
 device: auto # a GPU if there is one
+supply: auto # of rooms and speech: host (pyroomacoustics), device (torch), or auto, which is the device on a GPU
 batch_size: null # 32 on a GPU, 2 on a CPU
 workers: null # processes in each job; one for each thread that torch would use
 shards: 1 # jobs for each cell

@@ -22,7 +22,7 @@ def learned_prior():
 # These pick frame or filter sizes from each item's length, so they read `lengths` once before they begin.
 SIZED_BY_LENGTHS = {
     "auto": layer("auto", n_sources=2),
-    "auto_directions": layer("auto", **ARRAY),
+    "blind_directions": layer("blind", mic_positions=[MICS, MICS[::-1]], azimuths=[AZIMUTHS, AZIMUTHS[::-1]]),
     "wpd": layer("wpd", n_sources=2, window=20),
     "dereverberate": layer("auxiva", dereverberate=True),
     "time_domain_ng": layer("time_domain_ng", **SHORT),

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torchbss
+from torchbss.data import demo_speech
 from torchbss.kernels import backends, reference
 from torchbss.pipeline import graphs
 
@@ -168,6 +169,16 @@ def test_graphs_are_kept_by_shape_and_give_results_of_their_own(monkeypatch):
     assert not copy.deepcopy(graphed)._graphs
     with pytest.raises(ValueError, match="lengths"):
         graphed._replay(calls[0][0], [501, 1])
+
+
+@pytest.mark.parametrize("method", ["blind", "auto"])
+@torch.no_grad()
+def test_the_default_replays_and_separates_a_faulty_batch_again(method, monkeypatch):
+    monkeypatch.setattr(graphs, "_capture", lambda separator, inputs: lambda: separator(*inputs))
+    separator = torchbss.Separator(16000, 2, method, n_iter=2)
+    x = torch.tensor([[1, 0.6], [0.5, 1]]) @ torch.as_tensor(demo_speech(2, seconds=1)).float()
+    for signal in (x, x * (torch.arange(16000) // 4000 != torch.tensor([[9], [1]]))):
+        torch.testing.assert_close(torchbss.Graphed(separator)._replay(signal, None), separator(signal))
 
 
 @pytest.mark.parametrize("gain", [1, 1.01])

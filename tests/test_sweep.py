@@ -240,6 +240,15 @@ def test_workers_that_only_load_as_for_a_gpu_give_the_same_rows_within_few_file_
     assert_same_rows("run", "plain")
 
 
+def test_rooms_and_speech_from_the_device_give_the_same_rows(monkeypatch):
+    echoing = ["room.rt60=0.17", "sample_rate=16000", "method.n_fft=512", "n_rooms=3"]
+    assert sweep(*echoing, "out=plain") == 0
+    monkeypatch.setattr(run, "_runs_in_workers", lambda device: False)
+    monkeypatch.setattr("torchbss.experiments.rooms.simulate_responses", None)
+    assert sweep(*echoing, "supply=device", "workers=1", "cache=null") == 0
+    pd.testing.assert_frame_equal(*(rows(out)[["cell", "scene", "sdr", "sir"]] for out in ("run", "plain")), atol=0.01)
+
+
 def test_a_sweep_needs_no_torchaudio(monkeypatch):
     for name in ("torchaudio", "torchaudio.functional"):
         monkeypatch.setitem(sys.modules, name, None)
@@ -270,7 +279,12 @@ def test_a_users_folder_adds_a_method_whose_label_stays_text():
 
 def test_a_prior_tells_the_method_each_scenes_own_sectors(monkeypatch):
     told = []
-    monkeypatch.setattr(torchbss, "separate", lambda x, *_, **keywords: told.append(keywords) or x, raising=False)
+
+    def separate(x, *arguments, **keywords):
+        torchbss.Separator(*arguments, **keywords)  # which refuses a geometry for each item
+        return told.append(keywords) or x
+
+    monkeypatch.setattr(torchbss, "separate", separate, raising=False)
     assert sweep("method=map_ica", "batch_size=2", "n_scenes=2") == 0
     for geometry, truth in zip(told, rows().azimuths, strict=True):
         assert geometry["azimuths"] == pytest.approx(truth, abs=10)

@@ -45,7 +45,7 @@ def separate(
             ``"fdica"``, ``"map_ica"``, ``"map_ica_paper"``, ``"auxiva"``, ``"ilrma"``,
             ``"fastmnmf2"``, ``"time_domain_ng"``, ``"st_fastica"``, ``"parra"``; or a separator's module, such as
             ``AuxIVA(model=network)``, or a :class:`~torchbss.Recipe`, which then holds its own options.
-        mic_positions: ``(channel, 2 or 3)``, in metres.
+        mic_positions: ``(channel, 2 or 3)``, in metres. This and ``azimuths`` may have a first axis of items.
         azimuths: Degrees, counter-clockwise from +x. Output i is then the talker at ``azimuths[i]``, and any further
             sources follow.
         n_fft: The frame, a multiple of 4. The default is 256 ms; ``"auto"`` chooses from the duration.

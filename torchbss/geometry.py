@@ -4,6 +4,7 @@ Positions are in metres, and azimuths in degrees counter-clockwise from +x. A be
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,10 @@ from torch import Tensor
 
 SPEED_OF_SOUND = 343.0
 SAME_PLACE = 1e-4  # metres
+
+
+class NeedsOneArray(ValueError):
+    """Positions or directions were given for each item, to something that takes one set for the whole batch."""
 
 
 def as_real_tensor(values: Any) -> Tensor:
@@ -42,6 +47,12 @@ def check_azimuths(azimuths: Any) -> Tensor:
     if len((azimuths.detach() % 360).unique()) < len(azimuths):
         raise ValueError(f"two of the azimuths {azimuths.tolist()} are the same direction")
     return azimuths
+
+
+def for_each_item(check: Callable[[Any], Tensor], values: Any, axes: int) -> Tensor:
+    """``check`` of values with so many axes or, if they have one more, of each item's."""
+    values = as_real_tensor(values)
+    return torch.stack([*map(check, values)]) if values.ndim == axes + 1 and len(values) else check(values)
 
 
 def spacings(mic_positions: Tensor) -> Tensor:

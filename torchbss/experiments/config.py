@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
@@ -10,14 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchbss.core.options import one_of
 from torchbss.experiments import measures, store
 from torchbss.experiments.datasets import Dataset, stacked
 from torchbss.experiments.files import checksums, digest
 from torchbss.experiments.methods import Method, Separate
 from torchbss.experiments.ranges import bounds
-from torchbss.experiments.scenes import Batch, Scenes, changes
+from torchbss.experiments.scenes import Batch, Scenes, Supply, changes
+from torchbss.experiments.supply import DeviceSupply
 from torchbss.experiments.trials import Trials
 from torchbss.experiments.user_code import code_digest
+from torchbss.geometry import NeedsOneArray
 
 N_SCENES = 10
 SCENE_SETTINGS = [item.name for item in fields(Scenes) if not item.name.startswith("cache")]
@@ -61,6 +65,7 @@ class Sweep(Scenes):
     out: str = "runs/sweep"
     plot: list[str] = field(default_factory=lambda: ["sdr_improvement", "sir_improvement"])
     device: str = "auto"
+    supply: str = "auto"
     batch_size: int | None = None
     workers: int | None = None
     shards: int = 1
@@ -74,6 +79,7 @@ class Sweep(Scenes):
                 raise ValueError(f"{name} must be at least {least}; got {value}")
         if self.shard >= self.shards:
             raise ValueError(f"shard must be below shards ({self.shards}); got {self.shard}")
+        one_of("supply", self.supply, ("auto", "host", "device"))
         if self.size not in ("quick", "full"):
             raise ValueError(f"size must be quick or full; got {self.size!r}")
         if not self.plot or set(self.plot) - {*store.SCORES, *self.metrics}:
@@ -133,11 +139,16 @@ class Sweep(Scenes):
         oracle: dict[str, Any] = {"references": None} if self.method.oracle else {}
         return self.method.load(device, rate, len(azimuths), self.prior.keywords(mic_positions, azimuths) | oracle)
 
-    def inputs(self, index: int) -> Any:
+    def supply_for(self, device: torch.device) -> Supply:
+        is_wanted = self.supply == "device" or (self.supply == "auto" and device.type != "cpu")
+        has_rooms = self.trials is None and self.dataset.path is None
+        return DeviceSupply(self, device) if is_wanted and has_rooms else Supply(self)
+
+    def inputs(self, index: int, supply: Supply | None = None) -> Any:
         """The part of a scene that is made on the host."""
         if self.trials is not None:
             return self.trials.draw(self.seed, index)
-        return self[index] if self.dataset.path is None else self.dataset[index]
+        return self.draw(index, supply or Supply(self)) if self.dataset.path is None else self.dataset[index]
 
     def batches(self, inputs: list[Any], device: torch.device) -> Iterator[Batch]:
         """These scenes in order. Those of a dataset are never padded, so only equal neighbours share a batch."""
@@ -148,19 +159,27 @@ class Sweep(Scenes):
 
     def separate(self, method: Separate, batch: Batch) -> Tensor:
         """The estimates, shaped like the references."""
+        told = list(map(self.prior.keywords, batch.mic_positions, batch.azimuths))
+        if self.method.is_built_in and told.count(told[0]) < len(told):
+            columns = {key: [own[key] for own in told] for key in told[0]}
+            each = {key: own[0] if own.count(own[0]) == len(own) else own for key, own in columns.items()}
+            with suppress(NeedsOneArray):
+                return self._separated(method, batch, slice(None), each)
         estimates, start = [], 0
-        # A method takes one geometry, so neighbours share a call only if they are told the same.
-        for geometry, group in itertools.groupby(map(self.prior.keywords, batch.mic_positions, batch.azimuths)):
-            scenes = slice(start, start := start + len(list(group)))
-            x, references = batch.mixture[scenes].clone(), batch.references[scenes]  # a method may write to its input
-            oracle = {"references": references.clone()} if self.method.oracle else {}
-            y = method(x, batch.sample_rate, references.shape[1], **geometry, **oracle)
-            if not isinstance(y, Tensor | np.ndarray) or y.shape != references.shape:
-                found = f"shape {tuple(y.shape)}" if hasattr(y, "shape") else f"a {type(y).__name__}"
-                wanted = f"(item, source, sample), here {tuple(references.shape)}"
-                raise ValueError(f"{self.method.title} returned {found}, and not {wanted}")
-            estimates.append((y if isinstance(y, Tensor) else torch.from_numpy(y.copy())).to(references))
+        # Any other method takes one geometry, so neighbours share a call only if they are told the same.
+        for geometry, group in itertools.groupby(told):
+            estimates.append(self._separated(method, batch, slice(start, start := start + len(list(group))), geometry))
         return torch.cat(estimates)
+
+    def _separated(self, method: Separate, batch: Batch, scenes: slice, geometry: dict[str, list]) -> Tensor:
+        x, references = batch.mixture[scenes].clone(), batch.references[scenes]  # a method may write to its input
+        oracle = {"references": references.clone()} if self.method.oracle else {}
+        y = method(x, batch.sample_rate, references.shape[1], **geometry, **oracle)
+        if not isinstance(y, Tensor | np.ndarray) or y.shape != references.shape:
+            found = f"shape {tuple(y.shape)}" if hasattr(y, "shape") else f"a {type(y).__name__}"
+            wanted = f"(item, source, sample), here {tuple(references.shape)}"
+            raise ValueError(f"{self.method.title} returned {found}, and not {wanted}")
+        return (y if isinstance(y, Tensor) else torch.from_numpy(y.copy())).to(references)
 
     def identity(self) -> dict[str, Any]:
         """All that decides a row, the code and the audio on disk included. Its digest names the cell."""

@@ -1,9 +1,11 @@
 """Excerpts of speech from a folder of audio."""
 
 import math
+from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,15 +13,22 @@ from torchbss.data import SPEECH_FOLDER
 from torchbss.io.audio import Recording, audio_files
 
 ROLL_OFF, ZERO_CROSSINGS = 0.99, 32  # of the resampling filter
+Part = TypeVar("Part", bound=Sized)
+
+
+def span(length: int, wanted: int, position: float) -> range:
+    """At most `wanted` of so many samples. `position` slides them from the start (0) to the end (1)."""
+    start = int(position * max(length - wanted, 0))
+    return range(start, min(start + wanted, length))
 
 
 def read(path: Path, sample_rate: int, n_samples: int | None = None, position: float = 0) -> np.ndarray:
     """At most `n_samples` of a file, as (channel, sample). `position` slides them from its start (0) to its end (1)."""
     with Recording([path]) as file:
         rate = file.sample_rate
-        length = file.length if n_samples is None else min(file.length, math.ceil(n_samples * rate / sample_rate))
-        start = int(position * (file.length - length))
-        audio = file.read(start, start + length)
+        wanted = file.length if n_samples is None else math.ceil(n_samples * rate / sample_rate)
+        own = span(file.length, wanted, position)
+        audio = file.read(own.start, own.stop)
     return resampled(audio, rate, sample_rate)[:, :n_samples]
 
 
@@ -68,16 +77,26 @@ class Corpus:
                 self._talkers[at_least] = list(groups.values())
         return self._talkers[at_least]
 
-    def draw(self, rng: np.random.Generator, n_sources: int, n_samples: int, sample_rate: int) -> np.ndarray:
-        """Different talkers, (source, sample). A short file is followed by more of that talker, or repeated."""
-        talkers, speech = self.talkers(n_sources), np.empty((n_sources, n_samples), np.float32)
-        for row, talker in zip(speech, rng.choice(len(talkers), n_sources, replace=False), strict=True):
-            files, filled = talkers[talker], 0
+    def excerpts(
+        self, rng: np.random.Generator, n_sources: int, n_samples: int, take: Callable[[Path, int, float], Part]
+    ) -> list[list[tuple[Path, Part]]]:
+        """For different talkers, the files that fill `n_samples`, each with its `take(path, at_most, position)`."""
+        talkers, rows = self.talkers(n_sources), []
+        for talker in rng.choice(len(talkers), n_sources, replace=False):
+            files, filled, row = talkers[talker], 0, []
             index, position = int(rng.integers(len(files))), rng.random()
             while filled < n_samples:
-                part = read(files[index % len(files)], sample_rate, n_samples - filled, 0 if filled else position)[0]
-                row[filled : filled + len(part)] = part
+                path = files[index % len(files)]
+                row.append((path, part := take(path, n_samples - filled, 0 if filled else position)))
                 filled, index = filled + len(part), index + 1
-            if not row.any():
-                raise ValueError(f"the excerpt of {files[(index - 1) % len(files)]} is silent")
+            rows.append(row)
+        return rows
+
+    def draw(self, rng: np.random.Generator, n_sources: int, n_samples: int, sample_rate: int) -> np.ndarray:
+        """Different talkers, (source, sample). A short file is followed by more of that talker, or repeated."""
+        rows = self.excerpts(rng, n_sources, n_samples, lambda path, *part: read(path, sample_rate, *part)[0])
+        speech = np.empty((n_sources, n_samples), np.float32)
+        for samples, row in zip(speech, rows, strict=True):
+            if not np.concatenate([part for _, part in row], out=samples).any():
+                raise ValueError(f"the excerpt of {row[-1][0]} is silent")
         return speech

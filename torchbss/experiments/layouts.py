@@ -1,6 +1,7 @@
 """Where microphones and talkers are: random layouts in simulated rooms, or picks from measured responses."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -138,8 +139,12 @@ class Room:
         cache: Cache,
         walks: np.ndarray,
         n_noises: int,
+        simulate: Callable[..., Any],
     ) -> Layout:
-        """`walks` is in degrees (walker, place) from the first sources' azimuths."""
+        """`walks` is in degrees (walker, place) from the first sources' azimuths.
+
+        The talkers' responses are what `simulate` makes of the arguments of `cache.responses`.
+        """
         if self.responses is not None:
             return self._pick(rng, array.count(n_sources), n_sources, n_noises, rate)
         size, rt60 = np.array([draw(rng, side) for side in self.size]), draw(rng, self.rt60)
@@ -159,9 +164,10 @@ class Room:
             centre[2] = size[2] * (0.4 + 0.15 * place[2])
         candidates = rng.uniform(WALL_MARGIN, size - WALL_MARGIN, (n_noises, 20, 3))
         far = np.linalg.norm(candidates - centre, axis=-1).clip(max=NOISE_DISTANCE).argmax(1)
-        places = (centre + sources, centre + ways, candidates[np.arange(n_noises), far])
-        standing, walking, noises = (cache.responses(size, rt60, centre + mics, group, rate) for group in places)
-        return Layout(standing, mics, azimuths, rt60, walking.reshape(*walks.shape, *walking.shape[1:]), noises)
+        noises = cache.responses(size, rt60, centre + mics, candidates[np.arange(n_noises), far], rate)
+        places = sources, ways.reshape(*walks.shape, 3)
+        standing, walking = (simulate(size, rt60, centre + mics, centre + group, rate) for group in places)
+        return Layout(standing, mics, azimuths, rt60, walking, noises)
 
     def _directions(self, rng: np.random.Generator, n: int) -> np.ndarray:
         if self.azimuths is not None:

@@ -36,6 +36,10 @@ class Method:
     def title(self) -> str:
         return self.label or self._target_ or self.name
 
+    @property
+    def is_built_in(self) -> bool:
+        return self._target_ is None and "." not in self.name
+
     def keywords(self) -> dict[str, Any]:
         given = {"n_fft": self.n_fft, "n_iter": self.n_iter}
         return {key: value for key, value in given.items() if value is not None} | self.options

@@ -1,10 +1,12 @@
 """Room impulse responses by the image method (Allen and Berkley, 1979), through pyroomacoustics."""
 
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +15,43 @@ from torchbss.experiments.files import atomic, digest
 
 SPEED_OF_SOUND = 343.0
 MAX_IMAGE_ORDER = 200  # ten million images a source; time and memory grow with the cube of the order
+
+
+class Shoebox(NamedTuple):
+    """A room that is still to be simulated. The fields are those of `simulate_responses`; `sources` is (..., 3)."""
+
+    size: np.ndarray
+    rt60: float
+    mics: np.ndarray
+    sources: np.ndarray
+    sample_rate: int
+
+    @property
+    def key(self) -> Hashable:
+        return self.sources.shape, *(np.asarray(value).tobytes() for value in self)
+
+    def walls(self) -> tuple[float, int]:
+        """The share of energy that a wall absorbs, and the order of images. Raises if there can be no such room."""
+        import pyroomacoustics as pra
+
+        size, rt60, mics, sources = self.size, self.rt60, self.mics, self.sources.reshape(-1, 3)
+        name = " x ".join(f"{side:.3g}" for side in size) + " m room"
+        for kind, positions in (("microphone", mics), ("source", sources)):
+            if outside := np.flatnonzero(~((positions > 0) & (positions < size)).all(1)).tolist():
+                place = positions[outside[0]].round(2).tolist()
+                raise ValueError(f"{kind} {outside[0]} at {place} is outside the {name}")
+        if np.linalg.norm(sources[:, None] - mics, axis=-1).min(initial=1) < 1e-3:
+            raise ValueError("a source is at the same position as a microphone")
+        shortest = 12 * np.log(10) * size.prod() / (SPEED_OF_SOUND * size @ np.roll(size, 1))  # walls that absorb all
+        if not (rt60 == 0 or shortest <= rt60 < np.inf):
+            raise ValueError(
+                f"RT60 {rt60:.3g} s is impossible in a {name}: the shortest is {shortest:.3f} s (0: anechoic)"
+            )
+        absorption, order = pra.inverse_sabine(rt60, size, SPEED_OF_SOUND) if rt60 else (1.0, 0)
+        if order > MAX_IMAGE_ORDER:
+            longest = rt60 * MAX_IMAGE_ORDER / (order + 1)
+            raise ValueError(f"RT60 {rt60:.3g} s needs too many images in a {name}: the longest is {longest:.2f} s")
+        return absorption, order
 
 
 def simulate_responses(
@@ -31,19 +70,7 @@ def simulate_responses(
     size, mics, sources = (np.asarray(x, float) for x in (size, mic_positions, source_positions))
     if size.shape != (3,) or mics.shape[1:] != (3,) or sources.shape[1:] != (3,):
         raise ValueError("the room's size and every position need three coordinates")
-    name = " x ".join(f"{side:.3g}" for side in size) + " m room"
-    for kind, positions in (("microphone", mics), ("source", sources)):
-        if outside := np.flatnonzero(~((positions > 0) & (positions < size)).all(1)).tolist():
-            raise ValueError(f"{kind} {outside[0]} at {positions[outside[0]].round(2).tolist()} is outside the {name}")
-    if np.linalg.norm(sources[:, None] - mics, axis=-1).min() < 1e-3:
-        raise ValueError("a source is at the same position as a microphone")
-    shortest = 12 * np.log(10) * size.prod() / (SPEED_OF_SOUND * size @ np.roll(size, 1))  # walls that absorb all
-    if not (rt60 == 0 or shortest <= rt60 < np.inf):
-        raise ValueError(f"RT60 {rt60:.3g} s is impossible in a {name}: the shortest is {shortest:.3f} s (0: anechoic)")
-    absorption, order = pra.inverse_sabine(rt60, size, SPEED_OF_SOUND) if rt60 else (1.0, 0)
-    if order > MAX_IMAGE_ORDER:
-        longest = rt60 * MAX_IMAGE_ORDER / (order + 1)
-        raise ValueError(f"RT60 {rt60:.3g} s needs too many images in a {name}: the longest is {longest:.2f} s")
+    absorption, order = Shoebox(size, rt60, mics, sources, sample_rate).walls()
 
     room = pra.ShoeBox(size, fs=sample_rate, materials=pra.Material(absorption), max_order=order)
     room.add_microphone_array(mics.T)
@@ -76,7 +103,10 @@ class Cache:
     def responses(
         self, size: np.ndarray, rt60: float, mics: np.ndarray, sources: np.ndarray, sample_rate: int
     ) -> np.ndarray:
-        """As `simulate_responses`."""
+        """As `simulate_responses`, for sources (..., 3)."""
+        if sources.ndim > 2:
+            responses = self.responses(size, rt60, mics, sources.reshape(-1, 3), sample_rate)
+            return responses.reshape(*sources.shape[:-1], *responses.shape[1:])
         if not len(sources):
             return np.zeros((0, len(mics), 1), np.float32)
         if self.folder is None:

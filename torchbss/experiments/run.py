@@ -22,6 +22,7 @@ from torchbss.experiments.config import Sweep
 from torchbss.experiments.evaluation import Scorer
 from torchbss.experiments.loading import prepared, signals_end_the_job
 from torchbss.experiments.overrides import describe
+from torchbss.experiments.scenes import Supply
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
@@ -44,12 +45,12 @@ def claim_device(name: str, locks: Path) -> Iterator[torch.device]:
         return
 
 
-def _inputs(sweep: Sweep, indices: list[int]) -> list[tuple[int, Any]]:
+def _inputs(sweep: Sweep, supply: Supply, indices: list[int]) -> list[tuple[int, Any]]:
     """What each scene is made of, or the reason why it cannot be made."""
     items: list[tuple[int, Any]] = []
     for index in indices:
         try:
-            items.append((index, sweep.inputs(index)))
+            items.append((index, sweep.inputs(index, supply)))
         except Exception as error:
             items.append((index, describe(error)))
     return items
@@ -59,7 +60,7 @@ class Evaluator:
     """Turns inputs into records: a row's values, or a `reason`."""
 
     def __init__(self, sweep: Sweep, device: torch.device) -> None:
-        self.sweep, self.device = sweep, device
+        self.sweep, self.device, self.supply = sweep, device, sweep.supply_for(device)
         if sweep.trials is None:
             self.method, self.scorer = sweep.load_method(device), Scorer(sweep.metrics, sweep.recogniser, device)
         self.is_cold = "time" in sweep.metrics
@@ -74,7 +75,7 @@ class Evaluator:
         return [record | times for record in records]
 
     def from_scratch(self, indices: list[int]) -> list[Record]:
-        return self(_inputs(self.sweep, indices))
+        return self(_inputs(self.sweep, self.supply, indices))
 
     def _isolating_failures(self, items: list[tuple[int, Any]]) -> list[Record]:
         """Halve a batch that raises, until one scene is to blame. This also finds a size that fits in memory."""
@@ -99,7 +100,7 @@ class Evaluator:
 
     def _rooms(self, inputs: list[Any]) -> list[Record]:
         records = []
-        for batch in self.sweep.batches(inputs, self.device):
+        for batch in self.sweep.batches(self.supply.filled(inputs), self.device):
             if self.is_cold:  # a first call compiles and loads, which is not the method's time
                 self.sweep.separate(self.method, batch)
                 self.is_cold = False
@@ -137,7 +138,7 @@ def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Itera
     if on_cpu:
         yield from prepared(evaluate.from_scratch, batches, workers)
     else:
-        yield from map(evaluate, prepared(partial(_inputs, sweep), batches, workers))
+        yield from map(evaluate, prepared(partial(_inputs, sweep, evaluate.supply), batches, workers))
 
 
 def run_job(sweep: Sweep) -> None:

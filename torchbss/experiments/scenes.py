@@ -16,7 +16,7 @@ from torchbss.experiments.corpus import Corpus
 from torchbss.experiments.layouts import Array, Room
 from torchbss.experiments.noise import Noise
 from torchbss.experiments.ranges import Range, bounds, draw
-from torchbss.experiments.rooms import Cache
+from torchbss.experiments.rooms import Cache, Shoebox
 
 NOMINAL_RMS = 0.05  # of a talker at 0 dB, at microphone 0
 PULSE_SECONDS = 0.0025  # from the direct sound's onset to its end
@@ -112,33 +112,52 @@ class Scenes:
         """All the audio that scenes are made of."""
         return [*self.corpus.files, *self.noise.files, *(self.room.measured["files"] if self.room.responses else [])]
 
+    @property
+    def n_samples(self) -> int:
+        return round(self.seconds * self.sample_rate)
+
+    @property
+    def response_lengths(self) -> tuple[int, int]:
+        """The taps that are kept, and the length that they are padded to.
+
+        One length for all scenes keeps rounding independent of the batch, and this one makes the FFT fast.
+        """
+        n_taps = int(self.room.longest_response * self.sample_rate) + 1
+        return n_taps, next_fast_len(self.n_samples + n_taps, real=True) - self.n_samples + 1
+
     def __getitem__(self, index: int) -> Ingredients:
+        return self.draw(index, Supply(self))
+
+    def draw(self, index: int, supply: "Supply") -> Ingredients:
+        """`self[index]`, once `supply.filled` has made whatever that supply leaves for later."""
         # A stream for each aspect: another room or array leaves the talkers and their levels as they were.
         room = index % (self.n_rooms or index + 1)
         voices, gains, hiss, din, floor = (np.random.default_rng([self.seed, index, k]) for k in (0, 2, 3, 4, 5))
         places, steps = (np.random.default_rng([self.seed, room, k]) for k in (1, 6))
-        n_samples, rate = round(self.seconds * self.sample_rate), self.sample_rate
+        rate, ways = self.sample_rate, self.movement.draw(steps)
         turns = self.turns.draw(floor, self.n_sources, self.seconds)
-        speech = self.turns.spoken(self.corpus.draw(voices, self.n_sources, n_samples, rate), turns, rate)
-        if not speech.any(-1).all():
-            raise ValueError("a talker's turns hold only silence")
-        cache, ways = Cache(self.cache, self.cache_gb), self.movement.draw(steps)
-        layout = self.room.draw(places, self.array, self.n_sources, rate, cache, ways, self.noise.n_places)
+        speech = supply.speech(voices, turns)
+        plan = places, self.array, self.n_sources, rate, supply.cache, ways, self.noise.n_places
+        layout = self.room.draw(*plan, supply.responses)
+        responses, walks = (self._padded(taps) for taps in (layout.responses, layout.walks))
 
-        # One length for all scenes keeps rounding independent of the batch, and this one makes the FFT fast.
-        n_taps = int(self.room.longest_response * rate) + 1
-        padded = next_fast_len(n_samples + n_taps, real=True) - n_samples + 1
-        responses, walks = (_padded(taps[..., :n_taps], padded) for taps in (layout.responses, layout.walks))
-
-        noise = hiss.standard_normal((responses.shape[1], n_samples), np.float32)
+        noise = hiss.standard_normal((len(layout.mic_positions), self.n_samples), np.float32)
         if self.noise.files:
             noise = self.noise.draw(din, layout, noise, rate)
         levels = NOMINAL_RMS * 10 ** (draw(gains, self.level, self.n_sources).astype(np.float32) / 20)
         talkers, starts, ends = np.transpose(turns)
         levels *= np.sqrt(np.bincount(talkers.astype(int), ends - starts) / self.seconds)  # a level holds while talking
         noise *= 0 if self.snr is None else 10 ** (-draw(gains, self.snr) / 20)
-        signals: Any = map(torch.from_numpy, (speech, responses, walks, noise, levels))
+        signals: Any = speech, responses, walks, torch.from_numpy(noise), torch.from_numpy(levels)
         return Ingredients._make([*signals, layout.mic_positions, layout.azimuths, layout.rt60, turns])
+
+    def _padded(self, taps: np.ndarray | Shoebox) -> Tensor | Shoebox:
+        if isinstance(taps, Shoebox):
+            return taps
+        n_taps, length = self.response_lengths
+        padded = np.zeros((*taps.shape[:-1], length), np.float32)
+        padded[..., : min(taps.shape[-1], n_taps)] = taps[..., :n_taps]
+        return torch.from_numpy(padded)
 
     def ingredients(self, indices: Iterable[int]) -> list[Ingredients]:
         return [self[index] for index in indices]
@@ -164,6 +183,27 @@ class Scenes:
         return self.mix(self.ingredients(indices), device)
 
 
+class Supply:
+    """Where a scene's speech and its talkers' responses come from: files and pyroomacoustics, on the host."""
+
+    def __init__(self, scenes: Scenes) -> None:
+        self.scenes, self.cache = scenes, Cache(scenes.cache, scenes.cache_gb)
+
+    def speech(self, rng: np.random.Generator, turns: list[Turn]) -> Any:
+        scenes, rate = self.scenes, self.scenes.sample_rate
+        speech = scenes.turns.spoken(scenes.corpus.draw(rng, scenes.n_sources, scenes.n_samples, rate), turns, rate)
+        if not speech.any(-1).all():
+            raise ValueError("a talker's turns hold only silence")
+        return torch.from_numpy(speech)
+
+    def responses(self, *room: Any) -> Any:
+        return self.cache.responses(*room)
+
+    def filled(self, scenes: list[Ingredients]) -> list[Ingredients]:
+        """These scenes with tensors in the place of whatever the methods above left for later."""
+        return scenes
+
+
 def changes(settings: Any) -> list[str]:
     """The fields of a dataclass that differ from their defaults."""
     given, defaults = asdict(settings), asdict(type(settings)())
@@ -172,12 +212,6 @@ def changes(settings: Any) -> list[str]:
 
 def _plain(value: Any) -> Any:
     return json.loads(json.dumps(value))
-
-
-def _padded(taps: np.ndarray, length: int) -> np.ndarray:
-    padded = np.zeros((*taps.shape[:-1], length), np.float32)
-    padded[..., : taps.shape[-1]] = taps
-    return padded
 
 
 def _images(speech: Tensor, responses: Tensor, walks: Tensor) -> Tensor:

@@ -13,8 +13,8 @@ INDEPENDENT_BINS = 30.0  # what all bins count for: their errors are far from in
 
 
 def in_diffuse_field(direct: Tensor, coherence: Tensor) -> Tensor:
-    """The prior's mean ``(B, F, N, M, M)``, from direct sounds of that shape and the field's ``(F, M, M)``."""
-    return direct * (direct.shape[-1] / (trace(direct) + 1e-12)) + ECHO * coherence[:, None]
+    """The prior's mean ``(B, F, N, M, M)``, from direct sounds of that shape and the field's ``(..., F, M, M)``."""
+    return direct * (direct.shape[-1] / (trace(direct) + 1e-12)) + ECHO * coherence[..., None, :, :]
 
 
 class SectorCovariances:

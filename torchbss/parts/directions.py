@@ -1,5 +1,7 @@
 """Directions of separated sources, from the phases of their mixing vectors."""
 
+from copy import copy
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
@@ -33,15 +35,25 @@ def onsets(power: Tensor) -> Tensor:
     return (1 - pad(power, (2, 0))[..., :-2] / power).relu()
 
 
+def _grid(positions: Tensor) -> tuple[float, float, bool]:
+    """The first azimuth and the span that an array sees, and whether it is flat."""
+    height = positions[:, 2].max() - positions[:, 2].min()
+    return *geometry.visible_span(positions), bool(height <= FLAT * geometry.spacings(positions).max())
+
+
 class DirectionFinder(nn.Module):
-    """Steered response power with the phase transform, on a grid of the directions that an array can tell apart."""
+    """Steered response power with the phase transform, on a grid of the directions that an array can tell apart.
+
+    ``mic_positions`` may have a first axis of items, whose arrays must tell the same directions apart.
+    """
 
     def __init__(self, mic_positions: object, sample_rate: float) -> None:
         super().__init__()
-        positions = geometry.check_positions(mic_positions).detach().cpu()
-        first, span = geometry.visible_span(positions)
+        positions = geometry.for_each_item(geometry.check_positions, mic_positions, 2).detach().cpu()
+        (first, span, is_flat), *others = {_grid(own) for own in positions.view(-1, *positions.shape[-2:])}
+        if others:
+            raise geometry.NeedsOneArray("a batch's arrays must be all lines along one axis, all flat, or all solid")
         azimuths = first + torch.arange(0, min(span + GRID_STEP, 360), GRID_STEP)
-        is_flat = positions[:, 2].max() - positions[:, 2].min() <= FLAT * geometry.spacings(positions).max()
         elevations = (ELEVATIONS if span == 360 else ELEVATIONS[:1]) if is_flat else ALL_ELEVATIONS
         self.sample_rate = sample_rate
         self.named_elevations = ELEVATIONS[:1] if is_flat else ALL_ELEVATIONS  # that an azimuth alone may stand for
@@ -50,17 +62,27 @@ class DirectionFinder(nn.Module):
         leads = [geometry.lead_times(positions, azimuths.to(positions), elevation) for elevation in elevations]
         self.leads = nn.Buffer(torch.cat(leads, -1), persistent=False)
 
+    def of_items(self, items: int | list[int]) -> "DirectionFinder":
+        """For those items of its batch alone."""
+        if self.positions.ndim == 2:
+            return self
+        finder = copy(self)
+        finder._buffers = self._buffers | {"positions": self.positions[items], "leads": self.leads[items]}
+        return finder
+
     def hertz(self, like: Tensor) -> Tensor:
         """The frequencies of the bins along axis 1 of ``like``."""
         return stft.frequencies(2 * like.shape[1] - 2, self.sample_rate, like)
 
     def wavelengths(self, hertz: Tensor) -> Tensor:
-        """How many fit between each pair of microphones, ``(F, pair)``."""
-        first, second = _pairs(len(self.positions), hertz.device)
-        return hertz[:, None] * geometry.spacings(self.positions.to(hertz))[first, second] / geometry.SPEED_OF_SOUND
+        """How many fit between each pair of microphones, ``(..., F, pair)``."""
+        first, second = _pairs(self.positions.shape[-2], hertz.device)
+        metres = geometry.spacings(self.positions.to(hertz))[..., None, first, second]
+        return hertz[:, None] * metres / geometry.SPEED_OF_SOUND
 
     def _leads_at(self, places: Tensor) -> Tensor:
-        return self.leads.to(places.device).T[places]
+        leads = self.leads.to(places.device).mT
+        return leads[places] if leads.ndim == 2 else leads.take_along_dim(places[..., None], 1)
 
     def agreement(self, mixing: Tensor, places: Tensor) -> Tensor:
         """How well each bin's columns fit the grid points ``places``, ``(B, S)``, as ``(B, F, S, N)`` in [-1, 1]."""
@@ -73,10 +95,10 @@ class DirectionFinder(nn.Module):
         cross = cross * (self.hertz(cross) <= HIGHEST_SPEECH)[:, None, None]
         # Summing over bins at every delay is an inverse FFT.
         correlation = torch.fft.irfft(cross.permute(0, 2, 3, 1), OVERSAMPLING * (2 * cross.shape[1] - 2))
-        first, second = _pairs(len(self.leads), cross.device)
+        first, second = _pairs(self.leads.shape[-2], cross.device)
         leads = self.leads.to(cross.device)
-        lags = ((leads[second] - leads[first]) * self.sample_rate * OVERSAMPLING).round().long()
-        return correlation.take_along_dim(lags[None, None] % correlation.shape[-1], -1).sum(2)
+        lags = ((leads[..., second, :] - leads[..., first, :]) * self.sample_rate * OVERSAMPLING).round().long()
+        return correlation.take_along_dim(lags.view(-1, 1, *lags.shape[-2:]) % correlation.shape[-1], -1).sum(2)
 
     def forward(self, mixing: Tensor) -> Tensor:
         """Each source's grid point, ``(B, N)``, from mixing matrices ``(B, F, M, N)`` whose columns are in order."""
@@ -100,7 +122,7 @@ class DirectionFinder(nn.Module):
         first, second = _pairs(X.shape[1], X.device)
         cross = ops.covariance(X * (heard + TINY).rsqrt(), weights)[..., first, second]
         # Many wavelengths between two microphones make their phase ambiguous.
-        wavelengths = self.wavelengths(self.hertz(cross))[:, None]
+        wavelengths = self.wavelengths(self.hertz(cross))[..., None, :]
         return self.response(cross / (1 + 3 * wavelengths)).argmax(-1)
 
     def nearness(self, places: Tensor) -> Tensor:

@@ -37,9 +37,9 @@ def talker_places(finder: DirectionFinder, mixture: Tensor, sources: Tensor) -> 
     apart = ((finder.azimuths[:, None] - finder.azimuths + 180) % 360 - 180).abs().to(mixture)
     blur, spectra = torch.exp(-((apart / BLUR) ** 2) / 2), finder.spectra(mixture, sources)
     places = finder.of_spectra(*spectra)
-    for own, X, Y in zip(places, *spectra, strict=True):
+    for item, (own, X, Y) in enumerate(zip(places, *spectra, strict=True)):
         with full_precision(X):
-            scores = _votes(finder, X, Y) @ blur
+            scores = _votes(finder.of_items(item), X, Y) @ blur
         scores *= 1 + torch.exp(-((apart[own] / REACH) ** 2))
         for _ in own:
             source, place = divmod(int(scores.argmax()), len(apart))

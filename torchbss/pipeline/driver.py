@@ -48,7 +48,7 @@ class Driver:
 
     def blocks(self, read: chunks.Read, length: int, item: int = 0) -> Iterator[Tensor]:
         """Consecutive blocks ``(copy, source, sample)`` of one recording, from spans ``(copy, channel, sample)``."""
-        context = self.context.replace(lengths=None, batch_shape=None, n_samples=length)
+        context = self.context.with_geometry_of(item).replace(lengths=None, batch_shape=None, n_samples=length)
         if chunks.needs_chunks(context.n_channels, length, context.sample_rate):
             read, surveyed = self.recipe.survey(read, context)
             context = context.replace(surveyed=tuple(surveyed))
@@ -113,7 +113,9 @@ class Driver:
                 own = context.replace(
                     lengths=None if context.lengths is None else context.lengths[part], batch_shape=None
                 )
-            return self._once(signals[:, part], list(items or range(count))[part], own)[:, :, : context.n_sources]
+            numbers = list(items or range(count))[part]
+            own = own.with_geometry_of(numbers) if items or len(numbers) < count else own
+            return self._once(signals[:, part], numbers, own)[:, :, : context.n_sources]
 
         is_cut = self.device.type == "cpu" and self.recipe.takes_pieces and not context.inputs
         found = in_pieces(piece, count, cached_items(signals[0], SPECTRUM_GROWTH) if is_cut else count)

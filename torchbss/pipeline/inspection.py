@@ -52,7 +52,7 @@ def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
         explained = geometry.spacings(context.array.positions.to(x.device).float()) / geometry.SPEED_OF_SOUND
     with torch.inference_mode():  # many small operators, whose bookkeeping would be much of the time
         symptoms = Symptoms.of(x, context.lengths, context.sample_rate, context.reference)
-        suspects = symptoms.any(None if explained is None else explained[context.reference])
+        suspects = symptoms.any(None if explained is None else explained[..., context.reference, :])
     if (alarm := _alarm.get()) is not None:
         alarm |= suspects.any()
     if not can_be_read(x):
@@ -61,7 +61,7 @@ def diagnose(x: Tensor, context: Context) -> dict[int, Diagnosis]:
     for (item,) in suspects.cpu().nonzero().tolist():
         own = x[item, :, : None if context.lengths is None else int(context.lengths[item])].detach().cpu()
         if own.numel() and own.isfinite().all():
-            on_host = None if explained is None else explained.cpu()
+            on_host = None if explained is None else explained.expand(len(x), -1, -1)[item].cpu()
             found[item] = Diagnosis(own, context.sample_rate, context.reference, on_host)
     return {item: diagnosis for item, diagnosis in found.items() if diagnosis.faults}
 

@@ -39,7 +39,7 @@ class MeetingDriver(Driver):
         return self.found[item].turns
 
     def blocks(self, read: chunks.Read, length: int, item: int = 0) -> Iterator[Tensor]:
-        context = self.context.replace(lengths=None, batch_shape=None, n_samples=length)
+        context = self.context.with_geometry_of(item).replace(lengths=None, batch_shape=None, n_samples=length)
         corrected, notes = self.recipe.survey(read, context)
         with torch.no_grad(), full_precision(torch.empty(0, device=self.device)):
             found = self.who_talks(lambda start, stop: corrected(start, stop)[0].to(self.device), context)

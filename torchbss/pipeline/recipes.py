@@ -59,12 +59,14 @@ class Setting:
     @property
     def candidates(self) -> int | None:
         """How many sources to separate. One is told from others, and then picked."""
-        channels = 2 if self.mic_positions is None else len(self.mic_positions)
+        channels = 2 if self.mic_positions is None else self.mic_positions.shape[-2]
         return min(CANDIDATES, channels) if self.n_sources == 1 else self.n_sources
 
-    def positions(self, purpose: str) -> Tensor:
+    def positions(self, purpose: str, of_each_item: bool = False) -> Tensor:
         if self.mic_positions is None:
             raise ValueError(f"{purpose} needs the microphone positions (mic_positions)")
+        if not of_each_item and (self.mic_positions.ndim > 2 or getattr(self.azimuths, "ndim", 1) > 1):
+            raise geometry.NeedsOneArray(f"{purpose} takes one array and one set of azimuths for the whole batch")
         return self.mic_positions
 
 

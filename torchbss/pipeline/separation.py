@@ -36,7 +36,9 @@ class Findings:
         rows = live_channel(self.mixture, self.context.reference)
         for item in self.faulty:
             length = rows.shape[-1] if self.context.lengths is None else int(self.context.lengths[item])
-            rows[item, 0, :length] = sound_reference(self.mixture[item, :, :length], self.context)
+            rows[item, 0, :length] = sound_reference(
+                self.mixture[item, :, :length], self.context.with_geometry_of(item)
+            )
         return rows
 
     @cached_property

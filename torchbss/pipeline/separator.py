@@ -72,16 +72,18 @@ class Separator(nn.Module):
             if self.n_sources not in (None, len(self.talkers)):
                 raise ValueError(f"the turns name {len(self.talkers)} talkers, and n_sources is {n_sources}")
             self.n_sources = len(self.talkers)
-        positions = None if mic_positions is None else geometry.check_positions(mic_positions)
-        azimuths = None if azimuths is None else geometry.check_azimuths(azimuths)
+        positions = (
+            None if mic_positions is None else geometry.for_each_item(geometry.check_positions, mic_positions, 2)
+        )
+        azimuths = None if azimuths is None else geometry.for_each_item(geometry.check_azimuths, azimuths, 1)
         frame = optional_count("n_fft", n_fft), optional_count("hop", hop)
         setting = Setting(sample_rate, None, *frame, self.reference, positions, azimuths, dereverberate)
         stft.hop_length(setting.frame, setting.hop)
         if azimuths is not None:
-            setting.positions("using azimuths")
-            self.n_sources = self.n_sources or len(azimuths)
-            if self.n_sources < len(azimuths):
-                raise ValueError(f"{len(azimuths)} azimuths were given for n_sources={n_sources}")
+            setting.positions("using azimuths", of_each_item=True)
+            self.n_sources = self.n_sources or azimuths.shape[-1]
+            if self.n_sources < azimuths.shape[-1]:
+                raise ValueError(f"{azimuths.shape[-1]} azimuths were given for n_sources={n_sources}")
         self.array = None if positions is None else DirectionFinder(positions, sample_rate)
         self.azimuths = None if azimuths is None else nn.Buffer(azimuths.detach().clone(), persistent=False)
         self.recipe = build(method, replace(setting, n_sources=self.n_sources), options)
@@ -132,9 +134,13 @@ class Separator(nn.Module):
             yield Separation(findings, [text for _, text in driver.notes[told:]], x, _no_filters)
             told = len(driver.notes)
 
-    def _context(self, channels: int, samples: int) -> Context:
-        if self.array is not None and len(self.array.positions) != channels:
-            raise ValueError(f"{len(self.array.positions)} microphone positions were given for {channels} channels")
+    def _context(self, channels: int, samples: int, items: int = 1) -> Context:
+        positions = None if self.array is None else self.array.positions
+        if positions is not None and positions.shape[-2] != channels:
+            raise ValueError(f"{positions.shape[-2]} microphone positions were given for {channels} channels")
+        for name, given, axes in (("mic_positions", positions, 2), ("azimuths", self.azimuths, 1)):
+            if given is not None and given.ndim > axes and len(given) != items:
+                raise ValueError(f"{name} were given for {len(given)} items, and the batch has {items}")
         whole_number("reference", self.reference, 0, channels - 1)
         counts = channels, self.n_sources or channels, samples
         return Context(self.sample_rate, *counts, self.reference, None, self.array, self.azimuths, self.activity)
@@ -151,7 +157,7 @@ class Separator(nn.Module):
 
     def _driver(self, x: Tensor, lengths: Any, device: Any, inputs: dict[str, Any]) -> Driver:
         own = {"lengths": check_lengths(lengths, x, x.shape[:-2]), "inputs": inputs, "batch_shape": x.shape[:-2]}
-        context = self._context(*x.shape[-2:]).replace(**own)
+        context = self._context(x.shape[-2], x.shape[-1], x.shape[:-2].numel()).replace(**own)
         # A recorded or exported program cannot choose its steps by what it hears.
         kind = self._kind_of_driver(context) if can_be_read(x) or self.activity is not None else Driver
         if self.counts and self.n_sources is None and kind is Driver:

@@ -57,10 +57,10 @@ def _expected_delays(context: Context) -> Tensor | None:
     if context.array is None or context.azimuths is None:
         return None if context.delays is None else context.delays[:, :, None]
     positions = context.array.positions.float()
-    aims = (context.azimuths.to(positions)[:, None] + AIMS * torch.arange(-2, 3, device=positions.device)).flatten()
+    aims = context.azimuths.to(positions)[..., None] + AIMS * torch.arange(-2, 3, device=positions.device)
     elevations = {*context.array.named_elevations[::2], ELEVATIONS[1]}
-    leads = torch.stack([geometry.lead_times(positions, aims, up).mT for up in sorted(elevations)], 1)
-    return -leads.reshape(1, len(context.azimuths), -1, len(positions))
+    leads = torch.stack([geometry.lead_times(positions, aims.flatten(-2), up).mT for up in sorted(elevations)], -2)
+    return -leads.reshape(-1, aims.shape[-2], aims.shape[-1] * len(elevations), positions.shape[-2])
 
 
 def _with_noise(estimate: Estimate, context: Context) -> Tensor:
@@ -243,7 +243,7 @@ def _prior_means(estimate: Estimate, context: Context, X: Tensor) -> Tensor | No
         return None
     hertz = stft.frequencies(2 * X.shape[2] - 2, context.sample_rate, X)
     field, a = geometry.diffuse_coherence(context.array.positions, hertz), estimate.steering(hertz)[..., None]
-    return torch.cat([in_diffuse_field(a * a.mH, field), field[:, None].expand(len(X), -1, -1, -1, -1)], 2)
+    return torch.cat([in_diffuse_field(a * a.mH, field), field[..., None, :, :].expand(len(X), -1, -1, -1, -1)], 2)
 
 
 class Beamform(SpectralStage):

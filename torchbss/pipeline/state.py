@@ -27,7 +27,7 @@ class Context:
     reference: int = 0
     lengths: Tensor | None = None  # (item,) samples, of a padded batch
     array: DirectionFinder | None = None  # its `positions` are the microphones'
-    azimuths: Tensor | None = None  # (direction,) degrees
+    azimuths: Tensor | None = None  # (direction,) degrees; this and the positions may have a first axis of items
     activity: Turns | None = None  # (source, start, end) in seconds, the same for all items
     delays: Tensor | None = None  # (item, talker, channel) seconds: where an earlier chunk found the talkers
     inputs: Mapping[str, Any] = field(default_factory=dict)  # of this call, for the method's `solve`
@@ -50,6 +50,11 @@ class Context:
     @property
     def seconds(self) -> float:
         return self.n_heard / self.sample_rate
+
+    def with_geometry_of(self, items: int | list[int]) -> "Context":
+        """With the arrays and the directions of those items alone, where each item has its own."""
+        azimuths = self.azimuths if self.azimuths is None or self.azimuths.ndim == 1 else self.azimuths[items]
+        return self.replace(array=self.array and self.array.of_items(items), azimuths=azimuths)
 
     def replace(self, **changes: Any) -> "Context":
         return replace(self, **changes)
