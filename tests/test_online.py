@@ -224,10 +224,11 @@ def test_kernels_follow_their_specifications(name, dtype):
 def test_nothing_compiles_once_the_stream_has_begun(talkers, options, monkeypatch):
     kernels, run = set(), threads.run
     monkeypatch.setattr(threads, "run", lambda kernel, *rest: (kernels.add(kernel), run(kernel, *rest)))
-    separator = OnlineSeparator(RATE, 3, **options)
+    separator = OnlineSeparator(RATE, 2, **options)
     separator.prepare(2)
     prepared = {kernel: len(kernel.signatures) for kernel in kernels}
-    stream(separator, mixture(talkers)[:, : 2 * RATE], 80)
+    state = separator(mixture(talkers)[:, :RATE])[1]
+    separator(mixture(talkers)[:, :RATE].numpy(), state, azimuths=[55] if "azimuths" in options else None)
     assert prepared and prepared == {kernel: len(kernel.signatures) for kernel in kernels}
 
 

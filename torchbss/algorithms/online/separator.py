@@ -147,16 +147,15 @@ class OnlineSeparator(nn.Module):
             state = self._directed(state, self._delays(geometry.check_azimuths(azimuths)))
         pending, ready = torch.cat([state.pending, x.to(state.pending)], -1), state.ready
         if held + length < self.n_fft:
-            y, ready = ready.split_with_sizes((length, ready.shape[-1] - length), -1)
+            y, ready = ready[..., :length], ready[..., length:]
         else:
             pieces, frames = [ready], pending.unfold(-1, self.n_fft, self.step).unbind(-2)
             with full_precision(x):
                 for samples in frames:
                     finished, state = self._frame(samples.reshape(-1, axes[-1], self.n_fft), state)
                     pieces.append(finished.reshape(*axes[:-1], -1, self.step))
-            ready = torch.cat(pieces, -1)
-            y, ready = ready.split_with_sizes((length, ready.shape[-1] - length), -1)
-            pending, ready = pending[..., len(frames) * self.step :].clone(), ready.clone()
+            pending, ready = pending[..., len(frames) * self.step :].clone(), torch.cat(pieces, -1)
+            y, ready = ready[..., :length], ready[..., length:].clone()
         return y if isinstance(block, Tensor) else y.numpy(force=True), OnlineState(pending, ready, *state[2:])
 
     def flush(self, state: OnlineState) -> Tensor:
@@ -165,7 +164,8 @@ class OnlineSeparator(nn.Module):
 
     def prepare(self, channels: int, dtype: torch.dtype = torch.float32) -> None:
         """Compiles or loads the kernels now, so that the first block of a live stream does not wait for them."""
-        self(self.analysis.new_zeros(channels, self.n_fft, dtype=dtype))
+        silence = self.analysis.new_zeros(channels, self.n_fft, dtype=dtype)
+        self(silence, self._first_state(silence)._replace(n_directed=0))  # a later block may give fewer azimuths
 
     def locate(self, state: OnlineState) -> Tensor:
         """Each talker's azimuth in degrees, ``(..., source)``, or NaN for an output that has no talker yet."""
