@@ -6,5 +6,5 @@ defaults:
 start: null
 held_out: 0.03
 n_train: 2400
-steps: 7900
+steps: 8600
 learning_rate: 4e-3

@@ -50,7 +50,7 @@ def check(site: Path, work: Path) -> None:
     writable = python("-c", f"import os; print(os.access({home!r}, os.W_OK))", capture_output=True).stdout.strip()
     require(writable == "False", "the install is not read-only")
 
-    # All three have two talkers on three microphones, so they share their compiled kernels.
+    # All three have three microphones and two talkers at a time, so they share most compiled kernels.
     python(command, "demo")
     require((work / "demo" / "demo.png").is_file(), "the demo drew no picture")
 

@@ -117,7 +117,7 @@ def test_directions_improve_a_short_clip_and_give_its_order():
     for span in (slice(start, start + RATE // 2) for start in range(0, 4 * RATE, RATE // 2)):
         scene = replace(whole, mixture=whole.mixture[:, span], references=whole.references[:, span])
         score, _, order = scene.scores(torchbss.separate(scene.mixture, RATE, None, "blind", LINE, [145, 45, 90]))
-        gains.append(score - scene.sdr(torchbss.separate(scene.mixture, RATE)))
+        gains.append(score - scene.sdr(torchbss.separate(scene.mixture, RATE, 3, "blind")))
         assert order == [1, 2, 0]
     assert np.mean(gains) > 0.5
 

@@ -186,12 +186,12 @@ def test_a_folder_keeps_its_tree_and_namesakes_and_outlives_broken_files(calls, 
         file.write("not audio")
     assert run("in -o out") == 1
     stems = ["a/take", "b/take_flac", "b/take_wav"]
-    assert tree() == [f"{stem}_source{source}.wav" for stem in stems for source in (0, 1)]
-    broken, mono = capsys.readouterr().err.splitlines()
+    assert tree() == [stem + ending for stem in stems for ending in (".rttm", "_source0.wav", "_source1.wav")]
+    broken, mono = (line for line in capsys.readouterr().err.splitlines() if "no speech" not in line)
     assert r"0\x1b[2J.wav: cannot be read" in broken and "mono.wav: separation needs" in mono
 
     assert run("in/a/take.wav in/b/take.wav -o flat") == 0
-    assert tree("flat")[::2] == ["a_take_wav_source0.wav", "b_take_wav_source0.wav"]
+    assert tree("flat")[1::3] == ["a_take_wav_source0.wav", "b_take_wav_source0.wav"]
 
 
 def test_earlier_results_stay_unless_asked_and_then_go_whole(calls, capsys):
@@ -201,7 +201,7 @@ def test_earlier_results_stay_unless_asked_and_then_go_whole(calls, capsys):
     assert run("in -o in/out") == 1 and "--overwrite" in capsys.readouterr().err and len(calls) == 1
     np.testing.assert_allclose(outputs("in/out/take", 3), NOISE[:3], atol=1e-6)
     assert run("in -o in/out --overwrite") == 0
-    assert tree("in") == ["out/take_source0.wav", "out/take_source1.wav", "take.wav"]
+    assert tree("in") == ["out/take.rttm", "out/take_source0.wav", "out/take_source1.wav", "take.wav"]
     np.testing.assert_allclose(outputs("in/out/take"), NOISE[2:], atol=1e-6)
 
 
@@ -230,7 +230,7 @@ def test_results_of_a_namesake_stay_and_those_of_a_moved_input_go(calls, capsys)
     assert run("tuesday/take.wav -o out --overwrite") == 1 and "was made from" in capsys.readouterr().err
     np.testing.assert_allclose(outputs(), NOISE[:2], atol=1e-6)
     os.rename("monday", "archive")
-    assert run("archive/take.wav -o out --overwrite -n 1") == 0 and tree() == ["take_source0.wav"]
+    assert run("archive/take.wav -o out --overwrite -n 1") == 0 and tree() == ["take.rttm", "take_source0.wav"]
 
 
 @pytest.mark.parametrize("has_receipt", [False, True])
@@ -238,12 +238,13 @@ def test_results_of_earlier_versions_are_replaced(calls, has_receipt):
     save("take.wav", NOISE[:3])
     assert run("take.wav -o out") == 0
     os.remove("out/.take.torchbss")
+    os.remove("out/take.rttm")
     if has_receipt:
         files = {name: hashlib.sha256(Path("out", name).read_bytes()).hexdigest() for name in tree()}
         receipt = {"format": 1, "inputs": {os.path.realpath("take.wav"): ""}, "files": files}
         Path("out/.take.torchbss").write_text(json.dumps(receipt))
         save("take.wav", NOISE[:3, :500])
-    assert run("take.wav -o out --overwrite -n 1") == 0 and tree() == ["take_source0.wav"]
+    assert run("take.wav -o out --overwrite -n 1") == 0 and tree() == ["take.rttm", "take_source0.wav"]
 
 
 @pytest.mark.parametrize("pattern", ["ZOOM_000{take}Tr{mic}", "rec_mic{mic}_take{take}", "day{take}_{mic}"])
@@ -253,7 +254,7 @@ def test_takes_of_mono_files_get_names_of_their_own(calls, pattern):
         for name, row in zip(names, NOISE[take:], strict=False):
             save(name, row)
         assert run(f"{' '.join(names)} -o out") == 0
-    assert len(tree()) == 4
+    assert len(tree()) == 6
 
 
 def test_whatever_a_folder_holds_and_gets_no_job_is_named(calls, capsys):
@@ -263,7 +264,7 @@ def test_whatever_a_folder_holds_and_gets_no_job_is_named(calls, capsys):
     os.symlink("../elsewhere", "in/link")
     for name in ["film.mp4", "dump.raw", "notes.txt", "._take.wav"]:
         Path("in", name).write_text("something")
-    assert run("in -o out") == 0
+    assert run("in -o out -n 2") == 0
     named = [line.split(": ")[1] for line in capsys.readouterr().err.splitlines()]
     assert sorted(named) == ["in/.old/take.wav", "in/dump.raw", "in/film.mp4", "in/link", "in/take.bak"]
 
@@ -347,13 +348,13 @@ def test_help_needs_no_torch(arguments):
 def test_the_demo_prints_the_scores_of_the_files_it_writes(capsys):
     assert main(["demo"]) == 0
     sources, references = (
-        np.array([soundfile.read(f"demo/demo_{kind}{talker}.wav")[0] for talker in (0, 1)])
+        np.array([soundfile.read(f"demo/demo_{kind}{talker}.wav")[0] for talker in range(3)])
         for kind in ("separated", "reference")
     )
     scores = score(sources, references)
-    table = np.array([line.split() for line in capsys.readouterr().out.splitlines()[4:6]], float)
+    table = np.array([line.split() for line in capsys.readouterr().out.splitlines()[4:7]], float)
     _, true, found, before, after, _, sir = table.T
-    assert scores["order"].tolist() == [0, 1] and after.min() > 10 and np.abs(before).max() < 1
+    assert scores["order"].tolist() == [0, 1, 2] and after.min() > 10 and np.abs(before + 3).max() < 1
     np.testing.assert_allclose([after, sir], [scores["sdr"], scores["sir"]], atol=0.06)
     np.testing.assert_allclose(found, true, atol=10)
     assert soundfile.info("demo/demo_mixture.wav").channels == 3 and os.path.getsize("demo/demo.png") > 10_000

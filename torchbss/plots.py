@@ -183,7 +183,7 @@ def _draw_directions(
     compass = figure.add_subplot(projection="polar")
     for source, azimuth in enumerate(_on_cpu(azimuths, "azimuths", "source")[0].tolist()):
         if np.isfinite(azimuth):  # a silent source has no direction
-            label = f" {names[source] if names else f'source {source}'}: {azimuth:.0f}°"  # a leading _ would hide it
+            label = f"{names[source] if names else f'source {source}'}: {azimuth:.0f}°"
             compass.plot(np.radians([azimuth] * 2), [0.3, 0.95], color=f"C{source}", linewidth=3, label=label)
     if true_azimuths is not None:
         truth = np.radians(check_azimuths(true_azimuths).tolist())
@@ -195,8 +195,9 @@ def _draw_directions(
         compass.plot(np.angle(plane), radii, "o", color="0.35", markersize=5, label="microphones (not to scale)")
     compass.set(ylim=(0, 1.08), yticks=[])
     if compass.lines:
-        for text in figure.legend(loc="outside lower center", frameon=False, fontsize="small").get_texts():
-            text.set(parse_math=False, text=text.get_text().strip())
+        legend = figure.legend(handles=compass.lines, loc="outside lower center", frameon=False, fontsize="small")
+        for text in legend.get_texts():
+            text.set_parse_math(False)
 
 
 def _show(panel: Axes, levels: Tensor, span: tuple[float, float], sample_rate: float, depth: float, title: str) -> Any:

@@ -103,7 +103,7 @@ def parser() -> ArgumentParser:
 
     _add_stream(commands)
 
-    about = "simulate a room with two talkers, separate them and score the result"
+    about = "simulate a meeting, find and separate its talkers, and score the result"
     demo = commands.add_parser("demo", help=about, description=about)
     demo.add_argument("-o", "--output", type=Path, default=Path("demo"), metavar="FOLDER", help="default: demo")
 

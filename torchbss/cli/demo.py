@@ -6,6 +6,7 @@ import numpy as np
 import soundfile
 
 from torchbss.core.devices import choose_device
+from torchbss.core.rttm import rttm_text
 from torchbss.data import SPEECH_RATE
 from torchbss.experiments import demo
 from torchbss.io.audio import drafts, write_rows
@@ -30,6 +31,8 @@ def run(output: Path, device: str | None) -> int:
         rows = np.concatenate([result.sources, result.references])
         write_rows([draft(name) for name in names], [rows], SPEECH_RATE, rows.shape[-1])
         soundfile.write(draft("demo_mixture.wav"), result.mixture.T, SPEECH_RATE, "FLOAT", format="WAV")
+        named = ((f"talker{talker}", start, end) for talker, start, end in result.segments)
+        draft("demo.rttm").write_text(rttm_text(named, "demo_mixture"))
         figure = overview(
             result.mixture[0],
             result.sources,
@@ -38,8 +41,9 @@ def run(output: Path, device: str | None) -> int:
             demo.MIC_POSITIONS,
             true_azimuths=demo.AZIMUTHS,
             title=demo.DESCRIPTION,
+            segments=result.segments,
         )
         figure.savefig(draft("demo.png"), format="png")
     say("")
-    say(f"Listen to {output / 'demo_mixture.wav'}, then to {' and '.join(names[:2])}; see demo.png.")
+    say(f"Listen to {output / 'demo_mixture.wav'}, then to {names[0]} and the others; see demo.png and demo.rttm.")
     return 0

@@ -158,7 +158,7 @@ def _report(job: Job, names: list[str], survey: Survey, has_counted: bool) -> No
     times = speaking_times(survey.turns, len(survey.azimuths)) if survey.turns else []
     for name, time, azimuth in zip_longest(names, times, survey.azimuths):
         talks = "" if time is None else f"  talks for {time:.1f} s"
-        say(f"{job.folder / name}{talks}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}")
+        say(f"{job.folder / name}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}{talks}")
     if has_counted and survey.azimuths and not survey.turns:
         complain(f"{job.stem}: no speech was found, so the outputs are its sources of sound, one a channel")
     elif survey.background_share > MUCH_BACKGROUND:

@@ -1,4 +1,4 @@
-"""The demo: two synthetic talkers in a simulated room, separated with nothing but the recording and scored."""
+"""The demo: a meeting of synthetic talkers in a simulated room, separated with nothing but the recording and scored."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,20 @@ from scipy.signal import fftconvolve
 
 import torchbss
 from torchbss.arrays import read_array
-from torchbss.data import SPEECH_RATE, demo_speech
+from torchbss.core.turns import Turn
+from torchbss.data import MAX_SECONDS, SPEECH_RATE, demo_speech
+from torchbss.experiments.behaviour import Turns
 from torchbss.experiments.metrics import score
 from torchbss.experiments.rooms import simulate_responses
 
 ROOM, CENTRE, RT60 = (6.0, 5.0, 2.8), np.array([2.8, 2.1, 1.3]), 0.3
 MIC_POSITIONS = read_array("circle:3:4cm")
-AZIMUTHS, DISTANCE = (40.0, 150.0), 1.4
-SECONDS, LEVEL, SNR_DB = 10, 0.05, 40
+AZIMUTHS, DISTANCE = (40.0, 150.0, 270.0), 1.4
+TURNS = [(0, 0.5, 5.0), (1, 3.5, 8.5), (2, 9.0, 14.0), (0, 12.5, 17.0), (1, 16.0, 19.5)]
+SECONDS, LEVEL, SNR_DB = 20, 0.05, 20
 DESCRIPTION = (
-    f"{len(AZIMUTHS)} synthetic talkers, {DISTANCE} m from {len(MIC_POSITIONS)} microphones, "
-    f"for {SECONDS} s in a simulated room (RT60 {RT60} s)"
+    f"{len(AZIMUTHS)} synthetic talkers take turns, {DISTANCE} m from {len(MIC_POSITIONS)} microphones "
+    f"in a simulated room (RT60 {RT60} s, SNR {SNR_DB} dB)"
 )
 
 
@@ -29,6 +32,7 @@ class Result:
     mixture: np.ndarray  # (channel, sample)
     references: np.ndarray  # (talker, sample): each alone, as microphone 0 hears it
     sources: np.ndarray  # (talker, sample)
+    segments: list[Turn]
     azimuths: np.ndarray  # (talker,): as found from the separated sources
     before: dict[str, np.ndarray]  # "sdr" and "sir" (talker,) of microphone 0, in dB
     after: dict[str, np.ndarray]
@@ -39,7 +43,8 @@ def simulate() -> tuple[np.ndarray, np.ndarray]:
     angles = np.radians(AZIMUTHS)
     places = CENTRE + DISTANCE * np.stack([np.cos(angles), np.sin(angles), np.zeros_like(angles)], -1)
     responses = simulate_responses(ROOM, RT60, CENTRE + MIC_POSITIONS, places, SPEECH_RATE)
-    speech = demo_speech(len(AZIMUTHS), SECONDS)
+    speech = np.pad(demo_speech(len(AZIMUTHS), MAX_SECONDS), ((0, 0), (0, (SECONDS - MAX_SECONDS) * SPEECH_RATE)))
+    speech = Turns(SECONDS).spoken(speech, TURNS, SPEECH_RATE)
     images = fftconvolve(responses, speech[:, None], axes=-1)[..., : speech.shape[-1]]
     images *= LEVEL / images[:, :1].std(-1, keepdims=True)
     clean = images.sum(0)
@@ -49,10 +54,9 @@ def simulate() -> tuple[np.ndarray, np.ndarray]:
 
 def run(device: torch.device) -> Result:
     mixture, references = simulate()
-    sources = torchbss.separate(mixture, SPEECH_RATE, n_sources=len(AZIMUTHS), device=device)
-    scores = {name: values.numpy() for name, values in score(sources, references, mixture).items()}
-    sources = sources[scores["order"]]
-    after = {name: scores[name] for name in ("sdr", "sir")}
+    found = torchbss.solve(mixture, SPEECH_RATE, "auto", mic_positions=MIC_POSITIONS, device=device)
+    scores = {name: values.numpy() for name, values in score(found.sources, references, mixture).items()}
+    order, after = scores["order"].tolist(), {name: scores[name] for name in ("sdr", "sir")}
     before = {name: scores[name] - scores[f"{name}_improvement"] for name in after}
-    azimuths = np.asarray(torchbss.locate(mixture, sources, SPEECH_RATE, MIC_POSITIONS))
-    return Result(mixture, references, sources, azimuths, before, after)
+    segments = [turn._replace(talker=order.index(turn.talker)) for turn in found.segments]
+    return Result(mixture, references, found.sources[order], segments, found.azimuths[order], before, after)

@@ -83,6 +83,6 @@ class Examples:
         own, start = 2 + int(rng.integers(count)), rng.integers(max(rows.shape[1] - n_samples, 0) + 1)
         error = (rows[own].float() - rows[own + 2 * count]).square().mean()
         rows = rows[:, start : start + n_samples].float()
-        seen = views(rows[[own]], rows[2 : 2 + count].sum(0), rows[0], rows[own + count])[0]
+        seen = views(rows[[own]], rows[2 : 2 + count].sum(0), rows[:1], rows[own + count])[0]
         signals = torch.cat([seen, rows[[own + 2 * count, 1]]])
         return Crop(torch.nn.functional.pad(signals, (0, n_samples - signals.shape[1])), error)

@@ -35,7 +35,7 @@ COLOUR_DB, LEVEL_DB = 3.0, 3.0  # standard deviations of the random equaliser
 SCENE_ERROR = 0.3  # of the scene's error that is added to a crop's, so that an easy crop does not count for more
 REMIX_DB = [(-15, 12), (-20, 6), (-25, 3), (-15, 6)]  # the ranges of `presence_loss`
 UNIT_POWER = 3 / 16  # of a frame's bins in all, under a Hann window
-COMPRESSED, JUDGED = 0.5, 0.3  # weights of the other losses
+COMPRESSED, JUDGED = 0.5, 0.15  # weights of the other losses
 
 
 @dataclass
@@ -100,7 +100,7 @@ def _compressed(Y: Tensor) -> Tensor:
 
 
 def refiner_loss(network: nn.Module, spectra: Tensor, errors: Tensor) -> Tensor:
-    """For the spectra of crops: the log of the error left, plain and compressed, and the errors of the verdicts."""
+    """For the spectra of crops: the log of the error left, plain and compressed, and the error in judging speech."""
     seen, source, speech = spectra[:, :VIEWS], spectra[:, VIEWS], spectra[:, VIEWS + 1]
     verdict, own = network(seen), seen[:, 0]
     parts = torch.view_as_real(seen).permute(4, 0, 1, 2, 3).contiguous()
@@ -112,10 +112,9 @@ def refiner_loss(network: nn.Module, spectra: Tensor, errors: Tensor) -> Tensor:
     heard_before, heard = (abs2(_compressed(y) - target).sum(1).mean(1) + floor.sqrt() for y in (own, refined))
     loss = loss + COMPRESSED * (heard / heard_before).log()
 
-    power, wanted, voiced = abs2(own), abs2(source).sum(1), abs2(speech)
+    power, voiced = abs2(own), abs2(speech)
     share = (power * voiced / (voiced + abs2(seen[:, :3].sum(1) - speech) + FLOOR)).sum(1) / (power.sum(1) + FLOOR)
-    shares = torch.stack([share, wanted / (wanted + before + FLOOR)])
-    return loss.mean() + JUDGED * binary_cross_entropy_with_logits(torch.stack(verdict[1:]), shares)
+    return loss.mean() + JUDGED * binary_cross_entropy_with_logits(verdict.speech, share)
 
 
 def presence_loss(network: SpeechPresence, spectra: Tensor, levels: Tensor) -> Tensor:

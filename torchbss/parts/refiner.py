@@ -21,7 +21,6 @@ class Verdict(NamedTuple):
 
     weights: Tensor  # (B, view, F, T): of the views, whose weighted sum is the better output
     speech: Tensor  # (B, T): the log odds of the share of the output's power that is speech
-    fidelity: Tensor  # (B, T): the log of the power of the source over that of the output's error
 
 
 def views(own: Tensor, everyone: Tensor, reference: Tensor, linear: Tensor) -> Tensor:
@@ -76,7 +75,7 @@ class Refiner(nn.Module):
         self.across = nn.ModuleList(nn.Conv1d(whole, whole, 3, padding=step, dilation=step) for step in (1, 6))
         self.decode = nn.Conv2d(width, width, (3, 1), padding=(1, 0))
         self.emit = nn.ModuleList(nn.ConvTranspose2d(width, VIEWS, (size, 1), (size, 1)) for _, size in REGIONS)
-        self.judge = nn.Conv1d(whole + inner, 2, 1)
+        self.judge = nn.Conv1d(whole + inner, 1, 1)
         self.presence = SpeechPresence()
         for parameter in self.emit.parameters():
             nn.init.zeros_(parameter)
@@ -93,15 +92,12 @@ class Refiner(nn.Module):
         Bins above 8 kHz keep the first view as it is.
         """
         bins, frames = spectra.shape[2:]
-        x = pad(
-            _features(pad(spectra, (0, 0, 0, BINS - bins)) if bins < BINS else spectra[:, :, :BINS]), (0, frames % 2)
-        )
-        mask = x.new_ones(1, 1, 1, frames) if mask is None and frames % 2 else mask
-        mask = None if mask is None else pad(mask.to(self.place), (0, frames % 2))
-        halved = None if mask is None else mask[..., ::2]
-        parts = x.to(self.place.dtype).split([bins for bins, _ in REGIONS], 2)
-        x = torch.cat([embed(part) for embed, part in zip(self.embed, parts, strict=True)], 2) + self.place
-        x = _masked(silu(x).contiguous(memory_format=torch.channels_last), mask)
+        x = _features(pad(spectra, (0, frames % 2, 0, BINS - bins))).to(self.place.dtype)
+        halved = None if mask is None else mask[..., ::2].to(x)  # an odd count of frames gets a silent one more
+        mask = None if halved is None else halved.repeat_interleave(2, -1)
+        parts = zip(self.embed, x.split([bins for bins, _ in REGIONS], 2), strict=True)
+        x = torch.cat([embed(part).movedim(1, -1) for embed, part in parts], 1).movedim(-1, 1)  # channels last
+        x = _masked(silu(x + self.place), mask)
         x = x + silu(self.encode(x))
         inner = self.down(_masked(x, mask))
         for block in self.blocks[:2]:
@@ -126,7 +122,7 @@ class Refiner(nn.Module):
             .repeat_interleave(2, -1)[..., :frames]
             .to(out)
         )
-        return Verdict(torch.cat([gain, gain * out[:, 1:]], 1), *odds.unbind(1))
+        return Verdict(torch.cat([gain, gain * out[:, 1:]], 1), odds[:, 0])
 
 
 def _features(spectra: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torchbss.core.turns import Turn, Turns
 from torchbss.pipeline.turn_stages import AFTER, BEFORE
 
 STEP, OVERLAP, SHORTEST, LONGEST = 0.25, 0.5, 2.0, 20.0  # seconds
+GAP = 0.25  # seconds of silence between spans, so that a turn in one does not reach back into another
 ENOUGH, LEAST_EXCERPT = 5.0, 1.0  # seconds of a talker alone
 
 
@@ -37,7 +38,7 @@ def plan_chunks(given: Turns, length: int, rate: float, longest: float, most_tal
                 if k in talkers and begin - BEFORE < last / rate and end + AFTER > first / rate:
                     times = (min(max(time + shift, held), held + seconds) for time in (begin, end))
                     activity.append(Turn(talkers.index(k), *times))
-            held += seconds
+            held += seconds + GAP
         yield Chunk(spans, talkers, turns.joined(activity))
 
 

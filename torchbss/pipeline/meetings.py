@@ -16,7 +16,7 @@ from torchbss.core import turns
 from torchbss.core.precision import full_precision
 from torchbss.pipeline.diarisation import Diarisation, Diarise
 from torchbss.pipeline.driver import Driver
-from torchbss.pipeline.meeting_chunks import OVERLAP, Chunk, plan_chunks
+from torchbss.pipeline.meeting_chunks import GAP, OVERLAP, Chunk, plan_chunks
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context
 from torchbss.pipeline.turn_stages import Leftover
@@ -58,7 +58,8 @@ class MeetingDriver(Driver):
         rate, channels = context.sample_rate, context.n_channels
 
         def separate(chunk: Chunk) -> Tensor:
-            x, (start, stop) = torch.cat([read(*span) for span in chunk.spans], -1), chunk.spans[0]
+            spans, (start, stop) = [read(*span) for span in chunk.spans], chunk.spans[0]
+            x = torch.cat([pad(span - span.mean(-1, keepdim=True), (0, round(GAP * rate))) for span in spans], -1)
             sizes = {"n_sources": len(chunk.talkers), "n_samples": x.shape[-1], "n_wanted": stop - start}
             y = self._once(x[:, None], [item], context.replace(activity=chunk.activity, **sizes))[:, 0]
             rows = [*chunk.talkers, *range(context.n_sources, context.n_sources + self.spare_rows)]

@@ -6,15 +6,15 @@ from torch import Tensor
 from torchbss import stft
 from torchbss.kernels import ops
 from torchbss.parts.presence import FRAME_SECONDS
-from torchbss.parts.refiner import Refiner, views
+from torchbss.parts.refiner import VIEWS, Refiner, Verdict, views
 from torchbss.parts.weights import in_precision_of
 from torchbss.parts.whitening import frame_mask, whiten
 from torchbss.pipeline.stages import SpectralStage
 from torchbss.pipeline.state import Context, Estimate, Filter, Transform
-from torchbss.pipeline.turn_stages import frame_times, may_talk
+from torchbss.pipeline.turn_stages import may_talk
 
 LINEAR_FRAME_SECONDS = 0.256
-CONTEXT = 0.1  # seconds
+INAUDIBLE = 1e-3  # of a frame's power
 QUIETEST = 1e-12
 
 
@@ -45,24 +45,25 @@ class Refine(SpectralStage):
         self.network = network
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
-        transform, count = self.transform(estimate, context), context.n_sources
+        n_fft, count = self.frame(context), context.n_sources
         sources, reference = estimate.sources[:, :count], estimate.as_reference(context)
         linear, nearest = nearest_linear(estimate.mixture, sources, context)
-        scale = ((_mean_power(reference(estimate.mixture), context) + QUIETEST).rsqrt() / transform.n_fft)[..., None]
+        scale = (_mean_power(reference(estimate.mixture), context) + QUIETEST).rsqrt() / n_fft
         network = in_precision_of(self.network, sources)
         weights: list[Tensor] = []
 
         def refined(mixture: Tensor, sources: Tensor, linear: Tensor) -> Tensor:
             """The first call finds the weights."""
-            S, X, L = (transform(signal * scale) for signal in (sources, reference(mixture), linear))
-            mask = None if context.lengths is None else frame_mask(S, transform.frames)[1]
-            everyone, Y = S.sum(1), torch.zeros_like(S)
-            for row, frames in enumerate(_frames_heard(transform, context, S)):
-                seen = views(*(part[..., frames] for part in (S[:, row], everyone, X[:, 0], L[:, row])))
+            everyone, heard, y = sources.sum(1), reference(mixture)[:, 0], torch.zeros_like(sources)
+            for row, samples in enumerate(_samples_heard(sources, context)):
+                signals = views(*(part[:, samples] for part in (sources[:, row], everyone, heard, linear[:, row])))
+                transform = Transform(n_fft, signals.shape[-1], context.lengths)
+                seen = transform(signals * scale[..., None])
                 if len(weights) == row:
-                    weights.append(network(seen, None if mask is None else mask[..., frames]).weights)
-                Y[:, row, :, frames] = _weighted_sum(weights[row], seen)
-            return transform.inverse(Y) / scale
+                    mask = None if context.lengths is None else frame_mask(seen, transform.frames)[1]
+                    weights.append(_trusted(network(seen, mask), seen))
+                y[:, row, samples] = transform.inverse((weights[row] * seen).sum(1, keepdim=True))[:, 0] / scale
+            return y
 
         before, prefilter = estimate.filter, estimate.prefilter
 
@@ -72,16 +73,24 @@ class Refine(SpectralStage):
         return estimate.replace(sources=refined(estimate.mixture, sources, linear), filter=whole, demixing=None)
 
 
-def _weighted_sum(weights: Tensor, seen: Tensor) -> Tensor:
-    return (weights * seen).sum(1)
+def _trusted(verdict: Verdict, seen: Tensor) -> Tensor:
+    """The weights, with two checks on the network.
+
+    An output that is silent beside the others borrows nothing from them. One that is not speech gets only half of the
+    change, since the network knows few such sounds.
+    """
+    power = torch.view_as_real(seen[:, :3]).square().sum(2).sum(-1)
+    own, (kept, borrowed) = power[:, 0], torch.eye(VIEWS, dtype=power.dtype, device=power.device)[:2, :, None]
+    speech = (verdict.speech.sigmoid() * own).sum(1) / (own.sum(1) + QUIETEST)
+    trust = 0.5 + 0.5 * (20 * (speech - 0.5)).sigmoid()[:, None, None]
+    silence = 1 - own / (own + INAUDIBLE * power.sum(1) + QUIETEST)
+    scale = trust * (1 - (borrowed + borrowed.roll(1)) * silence[:, None])
+    return torch.addcmul(((1 - trust) * kept)[:, :, None], verdict.weights, scale[:, :, None])
 
 
-def _frames_heard(transform: Transform, context: Context, S: Tensor) -> list[Tensor | slice]:
-    """For each source, the frames in which it may sound. In a meeting those are few."""
+def _samples_heard(sources: Tensor, context: Context) -> list[Tensor | slice]:
+    """For each source, the samples in which it may sound. In a meeting those are few."""
     if context.activity is None:
-        return [slice(None)] * S.shape[1]
-    times = frame_times(transform, context, S)
-    heard = (
-        may_talk(context, times[times < (context.n_wanted or context.n_samples) / context.sample_rate + CONTEXT]) > 0
-    )
+        return [slice(None)] * sources.shape[1]
+    heard = may_talk(context, torch.arange(context.n_wanted or sources.shape[2]).to(sources) / context.sample_rate) > 0
     return [row.nonzero()[:, 0] if row.any() else slice(1) for row in heard]

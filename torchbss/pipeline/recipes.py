@@ -146,7 +146,7 @@ def blind(setting: Setting, n_iter: int = 15, backward_iterations: int | None = 
     iterations = whole_number("n_iter", n_iter, 0), -(-n_iter // 3)
     guiding = stft.frame_size(GUIDED_FRAME_SECONDS, setting.sample_rate)
     return _cluster(setting) | {
-        "guided_cluster": turn_stages.GuidedCluster(guiding, guiding // 2, n_iter=6),
+        "guided_cluster": turn_stages.GuidedCluster(guiding, guiding // 2, n_iter=3),
         "demix": spatial_stages.DemixAndAlign(middle, None, iterations, "laplace", backward_iterations),
         "refit": spatial_stages.Demix(long, partial(_hop, long, setting.hop), (8, 4), "bands", backward_iterations),
         "mute_guide": turn_stages.Mute(),

@@ -48,6 +48,8 @@ class Findings:
     @cached_property
     def images(self) -> Tensor:
         """Only each channel's difference from the reference is shared out, so the sources stay as they are there."""
+        if not self.sources.shape[1]:
+            return self.mixture[:, None][:, :0]
         n_fft = stft.frame_size(IMAGE_FRAME_SECONDS, self.context.sample_rate)
         peak = self.mixture.detach().abs().amax((1, 2), keepdim=True)
         peak = torch.where(peak > 0, peak, 1)

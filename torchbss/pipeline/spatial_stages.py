@@ -29,6 +29,7 @@ from torchbss.pipeline.state import Context, Estimate
 LOW_HERTZ = 1000.0  # under which bins are also started blindly
 AIMS = 4.0  # degrees between the steering vectors that are tried on each side of a given azimuth
 AGREEMENT, AGREEMENT_BINS = 0.02, 64  # the relative error under which the earlier estimate is the better one
+AMPLE = 3  # spare microphones
 FEWEST_FRAMES, FEW_FRAMES = 28, 64  # from which a demixing matrix is learned; under which a prior is used
 
 
@@ -175,6 +176,10 @@ class Wiener(SpectralStage):
 
     def plan(self, context: Context) -> tuple[int, bool]:
         return self.frame(context), self._is_short(context)
+
+    def is_needed(self, context: Context) -> bool:
+        """With turns and many spare microphones, it adds little for much time."""
+        return context.n_sources > 0 and (context.activity is None or context.n_usable < context.n_sources + AMPLE)
 
     def _is_short(self, context: Context) -> bool:
         return self.frame_count(context) < FEW_FRAMES
