@@ -26,6 +26,7 @@ def speed() -> None:
         "With directions": geometry,
         "Blind, `latency=0.016`": {"latency": 0.016},
         "Blind, `dereverberate=True`": {"dereverberate": True},
+        "Blind, with the shipped network": {"model": torchbss.CausalRefiner.load(trainable=False)},
     }.items():
         separator, state = torchbss.OnlineSeparator(RATE, 2, **options), None
         separator.prepare(len(x))

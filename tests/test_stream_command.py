@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from torchbss import OnlineSeparator
+from torchbss import CausalRefiner, OnlineSeparator
 from torchbss.cli import main
 from torchbss.cli.arguments import SAMPLE_FORMATS
 from torchbss.data import demo_speech
@@ -39,6 +39,13 @@ def test_the_output_is_the_separators_in_step_with_the_input(piped, name, kind):
     np.testing.assert_allclose(np.frombuffer(data, kind).reshape(-1, 3).T, expected, atol=0.51)
 
 
+def test_the_shipped_network_runs_in_a_pipe(piped):
+    x, separator = MIX.astype("<f4"), OnlineSeparator(16000, model=CausalRefiner.load(trainable=False))
+    status, data = piped(x.T.tobytes(), "-f", "f32le", "--model", "shipped")
+    expected = separator(x)[0][:, separator.latency :]
+    assert status == 0 and np.array_equal(np.frombuffer(data, "<f4").reshape(-1, 2).T[:, : expected.shape[1]], expected)
+
+
 def test_no_input_and_a_cut_sample(piped, capsys):
     assert piped(b"") == (0, b"")
     assert piped(bytes(43)) == (0, bytes(40))
@@ -51,6 +58,7 @@ def test_no_input_and_a_cut_sample(piped, capsys):
         (["--azimuths", "40"], "--array"),
         (["--array", "line:3:5cm"], "3 microphone positions"),
         (["--latency", "16"], "seconds"),
+        (["--model", "missing.safetensors"], "no model file"),
         (["-c", "1"], "--channels"),
         (["-r", "16"], "hertz"),
         (["-f", "f32le"], "NaN"),

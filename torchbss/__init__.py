@@ -24,6 +24,7 @@ _HOMES = {
     "Estimate": "pipeline.state",
     "Context": "pipeline.state",
     "Refiner": "parts.refiner",
+    "CausalRefiner": "parts.causal_refiner",
     "read_rttm": "core.rttm",
     "locate": "api",
     "BeamformerPrior": "parts.priors",

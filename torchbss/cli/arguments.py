@@ -131,6 +131,7 @@ def _add_stream(commands: Any) -> None:
         "--azimuths", metavar="DEGREES", help="channel i is the talker at azimuth i (needs --array)", **_list_of(_angle)
     )
     add("--dereverberate", action="store_true", help="also remove the room's late echoes")
+    add("--model", metavar="FILE", help="a causal network as the last step: 'shipped', or one from torchbss train")
 
 
 def _list_of(convert: Callable[[str], list]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torchbss.cli.arguments import SAMPLE_FORMATS
 from torchbss.core.channels import MAX_CHANNELS
 from torchbss.core.options import check_sample_rate, whole_number
 from torchbss.io.messages import complain
+from torchbss.parts.causal_refiner import CausalRefiner
 
 LONGEST_READ = 0.25  # seconds; a read returns as soon as there is anything
 
@@ -24,6 +25,8 @@ def run(rate: int, channels: int, sample_format: str, array: str | None, unit: s
         raise ValueError("stream reads and writes raw audio: put a pipe or a file on both sides")
     whole_number("--channels", channels, 2, MAX_CHANNELS)
     positions = None if array is None else read_array(array, unit)
+    if (path := options["model"]) is not None:
+        options["model"] = CausalRefiner.load(None if path == "shipped" else path, trainable=False)
     separator = OnlineSeparator(check_sample_rate(rate), mic_positions=positions, **options)
     torch.set_num_threads(1)  # a frame is too little work to share
     separator.prepare(channels)

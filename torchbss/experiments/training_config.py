@@ -16,8 +16,10 @@ from torchbss.experiments.files import digest, fingerprint
 from torchbss.experiments.noise import Noise
 from torchbss.experiments.ranges import bounds
 from torchbss.experiments.scenes import Scenes
+from torchbss.parts.causal_refiner import CausalRefiner
 from torchbss.parts.refiner import Refiner
 
+NETWORKS: dict[str, Any] = {"refiner": Refiner, "causal_refiner": CausalRefiner}
 FREE_ON_RESUME = ("steps", "n_test", "out", "cache", "cache_gb", "device", "workers", "checkpoint_every")
 
 
@@ -143,4 +145,4 @@ class Training(Scenes):
 
 def build(part: str, arguments: dict[str, Any]) -> nn.Module:
     """An untrained network or prior."""
-    return {"network": torchbss.BandNetwork, "prior": torchbss.BeamformerPrior, "refiner": Refiner}[part](**arguments)
+    return {"network": torchbss.BandNetwork, "prior": torchbss.BeamformerPrior, **NETWORKS}[part](**arguments)

@@ -21,7 +21,7 @@ from torchbss.experiments.loading import prepared
 from torchbss.experiments.metrics import score
 from torchbss.experiments.scenes import Scenes
 from torchbss.experiments.training import Trainer
-from torchbss.experiments.training_config import Training
+from torchbss.experiments.training_config import NETWORKS, Training
 from torchbss.experiments.training_examples import Crop, Examples, Kind, WithSounds
 from torchbss.experiments.training_optimiser import Muon
 from torchbss.kernels.rules import abs2
@@ -42,7 +42,7 @@ COMPRESSED, JUDGED = 0.5, 0.15  # weights of the other losses
 class RefinerTraining(Training):
     """One run. `conf/train_model.yaml` explains the fields."""
 
-    PARTS: ClassVar[tuple[str, ...]] = ("refiner",)
+    PARTS: ClassVar[tuple[str, ...]] = ("refiner", "causal_refiner")
     part: str = "refiner"
     start: str | None = None
     sounds: Corpus = field(default_factory=Corpus)
@@ -87,11 +87,12 @@ class RefinerTraining(Training):
         return self.untrained().arguments  # type: ignore[return-value]
 
     def untrained(self, **changes: Any) -> nn.Module:
+        kind = NETWORKS[self.part]
         if self.start is not None:
-            return Refiner.load(None if self.start == "shipped" else self.start)
+            return kind.load(None if self.start == "shipped" else self.start)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(self.seed)
-            return Refiner(**self.part_options)
+            return kind(**self.part_options)
 
 
 def _compressed(Y: Tensor) -> Tensor:

@@ -84,6 +84,7 @@ class OnlineSeparator(nn.Module):
         dereverberate: Whether to remove late echoes first, by recursive WPE.
         model: A causal last step, ``Y, own = model(Y, X, own)``, on one frame of the talkers, ``(B, source, freq)``,
             and of the microphones, ``(B, channel, freq)``. ``own`` is its state, and None at first.
+            ``CausalRefiner.load()`` is a trained one.
 
     >>> separator, state = OnlineSeparator(16000, latency=0.016), None
     >>> for block in torch.randn(2, 4000).split(160, -1):
