@@ -121,6 +121,13 @@ def test_sound_without_speech_comes_out_as_sources_with_no_turns_and_silence_as_
     assert (silence.sources.shape, silence.images.shape, silence.azimuths.shape) == ((0, RATE), (0, 2, RATE), (0,))
 
 
+def test_a_nan_spoils_only_its_own_item():
+    x = torch.tensor(room().mixture[:, : 2 * RATE]).repeat(2, 1, 1)
+    x[0, 1, 500] = torch.nan
+    y = torchbss.Separator(RATE)(x)
+    assert y[0].isnan().any() and torch.equal(y[1], torchbss.separate(x[1], RATE))
+
+
 def test_given_turns_with_rough_edges_order_the_rows_by_name():
     names, rng = ["zoe", "ann", "max"], np.random.default_rng(0)
     rough = [(names[talker], *(np.array(times) + rng.uniform(-0.25, 0.25, 2))) for talker, *times in TURNS]

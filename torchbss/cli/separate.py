@@ -23,7 +23,7 @@ from torchbss.cli.results import Results
 from torchbss.cli.survey import Survey
 from torchbss.cli.turn_files import file_labels, write_segments
 from torchbss.core.channels import MAX_CHANNELS
-from torchbss.core.devices import choose_device
+from torchbss.core.devices import choose_device, keep_freed_memory
 from torchbss.core.options import whole_number
 from torchbss.core.rttm import read_rttm, rttm_text
 from torchbss.core.turns import speaking_times
@@ -82,6 +82,7 @@ def run(
     positions = None if array is None else read_array(array, unit)
     settings = Settings(channels, positions, choose_device(device), plot, background, images, segments, rttm, options)
 
+    keep_freed_memory()
     for line in chain.from_iterable(passed_over(path) for path in inputs if path.is_dir()):
         complain(line)
     jobs = find_jobs(inputs, output)

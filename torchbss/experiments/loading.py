@@ -1,10 +1,8 @@
 """Worker processes that prepare batches, for sweeps and for training."""
 
-import ctypes
 import gc
 import multiprocessing
 import pickle
-import platform
 import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +10,8 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
+
+from torchbss.core.devices import keep_freed_memory
 
 # What Submitit listens to for a time limit or preemption: the first of these in old versions.
 REQUEUE_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
@@ -75,7 +75,4 @@ def _start_worker(worker: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     # A worker would spend a fifth of its time on fresh pages: for freed buffers, and for the parent's objects.
     gc.freeze()
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting, size in ((trim_threshold, 2**28), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(setting, size)
+    keep_freed_memory()

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import torchbss
-from torchbss.core.devices import choose_device
+from torchbss.core.devices import choose_device, keep_freed_memory
 from torchbss.experiments import training_checkpoints as checkpoints
 from torchbss.experiments.files import atomic
 from torchbss.experiments.loading import prepared
@@ -166,6 +166,7 @@ def run(settings: Training, kind: type[Trainer] = Trainer) -> None:
         held = FileLock(out / "lock").acquire(timeout=0)
     except Timeout:
         raise ValueError(f"another run is training in {out}") from None
+    keep_freed_memory()
     with held:
         trainer = kind(settings)
         trainer.train()

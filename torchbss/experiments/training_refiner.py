@@ -50,6 +50,10 @@ class RefinerTraining(Training):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if unused := [
+            name for name in ("n_fft", "n_iter", "options") if getattr(self, name) != getattr(Training(), name)
+        ]:
+            raise ValueError(f"{unused[0]} has no effect on this network's training")
         if not self.kinds:
             raise ValueError("kinds must list at least one kind of scene")
         if self.start is not None and self.part_options:
@@ -57,13 +61,17 @@ class RefinerTraining(Training):
 
     @property
     def most_sources(self) -> int:
-        return max(kind.get("n_sources", self.n_sources) for kind in self.kinds)
+        """Of the kinds that the corpus has enough talkers for, in training and again in the test."""
+        counts = sorted(kind.get("n_sources", self.n_sources) for kind in self.kinds)
+        return max(count for count in counts if count <= max(len(self.corpus.talkers(2)) // 2, counts[0]))
 
     def examples(self, scenes: Scenes) -> Examples:
-        """Each kind's changes to these scenes. Kinds with other sounds need `sounds.path`."""
+        """Each kind's changes to these scenes. Those that lack their talkers or their sounds are left out."""
         kinds = []
         for number, given in enumerate(self.kinds):
             check_keywords("a kind", given, keywords(Scenes) | {"method", "n_sounds"})
+            if given.get("n_sources", self.n_sources) > self.most_sources:
+                continue
             changes = {name: value for name, value in given.items() if name not in ("method", "n_sounds")}
             changes |= {name: replace(getattr(scenes, name), **to) for name, to in changes.items() if type(to) is dict}
             own = replace(scenes, seed=scenes.seed * 1000 + number, **changes)
@@ -74,6 +82,8 @@ class RefinerTraining(Training):
                 own.corpus = WithSounds(None, own.corpus, self.sounds, n_sounds)
             if self.sounds.path is not None or not n_sounds:
                 kinds.append(Kind(own, given.get("method", "blind"), n_sounds))
+        if not kinds:
+            raise ValueError("every kind of scene needs sounds.path")
         training = ("part_options", "start", "batch_size", "learning_rate", "learning_rates", "n_train")
         name = digest([scenes.seed, {key: value for key, value in self.identity().items() if key not in training}])
         return Examples(kinds, Path(self.out).expanduser() / "examples" / name)

@@ -44,7 +44,9 @@ def turns_by_shares(shares: Tensor, weights: Tensor, step: float, seconds: float
     nearby = avg_pool1d(torch.cat([points, weights[None]]), 3, 1, 1).numpy()
     runs = _runs(nearby[:-1] > np.maximum(LEAST_SHARE * nearby[-1], LIKELY), nearby > SURE, step)
     kept = (run for run in runs if _of(points.numpy(), run).sum() > LEAST_TURN)
-    return turns.within(turns.joined((k, start * step - LEAD, end * step) for k, start, end in kept), 0, seconds)
+    return turns.within(
+        turns.joined((k, round(start * step - LEAD, 3), round(end * step, 3)) for k, start, end in kept), 0, seconds
+    )
 
 
 def turns_by_level(sources: Tensor, sample_rate: float) -> turns.Turns:
@@ -55,5 +57,5 @@ def turns_by_level(sources: Tensor, sample_rate: float) -> turns.Turns:
     own = power > LEAKED * power.sum(0)
     sure = (power > LOUD * np.maximum(loudest, LEAKED * loudest.max())) & (power > 5 * LEAKED * power.sum(0))
     runs, step = _runs(own & (power > AUDIBLE * loudest), sure, size / sample_rate), size / sample_rate
-    found = turns.joined((k, start * step, end * step) for k, start, end in runs)
+    found = turns.joined((k, round(start * step, 3), round(end * step, 3)) for k, start, end in runs)
     return turns.within(found, 0, sources.shape[1] / sample_rate)

@@ -5,6 +5,7 @@ whitened unit vector of the channels, and ``w`` is large at onsets of speech. Th
 frequency, so they take away what all places share and leave the room's own detail. Overlapping talkers add up.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -16,7 +17,7 @@ from torchbss.kernels import ops
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.noise import noise_floor, noise_share
-from torchbss.parts.presence import FRAME_SECONDS, SpeechPresence
+from torchbss.parts.presence import FRAME_SECONDS
 
 BINS = slice(8, 384)  # 125 Hz to 6 kHz
 FRAMES = 4  # to a fingerprint
@@ -46,7 +47,7 @@ def _smooth(matrices: Tensor) -> Tensor:
 class Fingerprinter:
     """Learns what all places share from a ``sample`` of the recording, ``(channel, sample)``."""
 
-    def __init__(self, sample: Tensor, sample_rate: float, presence: SpeechPresence) -> None:
+    def __init__(self, sample: Tensor, sample_rate: float, presence: Callable[[Tensor], Tensor]) -> None:
         self.presence, self.n_fft = presence, stft.frame_size(FRAME_SECONDS, sample_rate)
         self.step = FRAMES * self.n_fft // 2  # samples
         self.channels = torch.arange(len(sample), device=sample.device)
@@ -70,7 +71,7 @@ class Fingerprinter:
 
     def _weighted(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Spectra ``(1, M, F, T)`` of unit power, ``w``, and the share of speech."""
-        x = x[self.channels].double()
+        x = x[self.channels].double().nan_to_num(0, 0, 0)
         x = x - x.mean(-1, keepdim=True)
         X = stft.stft((x / (x.square().mean().sqrt() * self.n_fft + 1e-300)).float()[None], self.n_fft, self.n_fft // 2)
         power = abs2(X).mean(1)

@@ -28,14 +28,14 @@ class SpeechPresence(nn.Module):
         self.embed, self.emit = nn.Conv1d(BANDS, WIDTH, 1), nn.Conv1d(WIDTH, BANDS, 1)
         self.layers = nn.ModuleList(nn.Conv1d(WIDTH, WIDTH, 3, padding=step, dilation=step) for step in DILATIONS)
 
-    def odds(self, power: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Log odds ``(B, band, T)`` from ``(B, F, T)``, scaled as ``FLOOR`` says, and a mask ``(B, 1, T)``."""
-        x = self.embed(((in_bands(power) + 10 * FLOOR).log() * 0.3 + 3).to(self.embed.weight.dtype))
+    def odds(self, power: Tensor) -> Tensor:
+        """Log odds ``(B, band, T)`` from ``(B, F, T)``, scaled as ``FLOOR`` says."""
+        x = self.embed((in_bands(power) + 10 * FLOOR).log() * 0.3 + 3)
         for layer in self.layers:
-            x = x + silu(layer(x if mask is None else x * mask.to(x)))
-        return self.emit(silu(x)).to(power)
+            x = x + silu(layer(x))
+        return self.emit(silu(x))
 
-    def forward(self, power: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, power: Tensor) -> Tensor:
         """The shares at each point, ``(B, F, T)``. Those above 8 kHz are the top band's."""
-        shares = triangles(BANDS, BINS, power).mT @ self.odds(power, mask).sigmoid()
+        shares = triangles(BANDS, BINS, power).mT @ self.odds(power).sigmoid()
         return shares[:, torch.arange(power.shape[1], device=power.device).clamp(max=BINS - 1)]

@@ -67,8 +67,8 @@ def _frozen(path: Path, version: int, kind: type[nn.Module], part: str) -> nn.Mo
     return network
 
 
-def in_precision_of(network: nn.Module, like: Tensor) -> Callable:
-    """The network as a function that computes in the precision of ``like``, whatever its own."""
+def suited_to(network: nn.Module, like: Tensor) -> Callable:
+    """The network as a function that computes in the precision and on the device of ``like``, whatever its own."""
     tensors = dict(network.named_parameters()) | dict(network.named_buffers())
-    cast = {name: value.to(like.dtype) for name, value in tensors.items() if value.dtype != like.dtype}
-    return (lambda *inputs: torch.func.functional_call(network, cast, inputs)) if cast else network
+    moved = {name: other for name, value in tensors.items() if (other := value.to(like)) is not value}
+    return (lambda *inputs: torch.func.functional_call(network, moved, inputs)) if moved else network

@@ -14,8 +14,9 @@ from torchbss.core.turns import Turns
 from torchbss.parts.activity import turns_by_shares
 from torchbss.parts.fingerprints import Fingerprinter, Prints
 from torchbss.parts.grouping import Groups
-from torchbss.parts.refiner import Refiner
+from torchbss.parts.presence import SpeechPresence
 from torchbss.parts.talkers import count_places
+from torchbss.parts.weights import suited_to
 from torchbss.pipeline.recipe import Stage
 from torchbss.pipeline.state import Context, Estimate
 
@@ -38,9 +39,9 @@ class Diarise(Stage):
 
     takes_pieces = True
 
-    def __init__(self, network: Refiner) -> None:
+    def __init__(self, presence: SpeechPresence) -> None:
         super().__init__()
-        self.network = network
+        self.presence = presence
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         return estimate
@@ -48,7 +49,10 @@ class Diarise(Stage):
     def diarise(self, read: chunks.Read, context: Context, expected: int | None = None) -> Diarisation:
         """From spans ``(channel, sample)``, which are read twice. Talkers are numbered as they first speak."""
         sample = chunks.excerpts(read, context.n_samples, context.sample_rate, context.n_channels)
-        fingerprint, groups = Fingerprinter(sample, context.sample_rate, self.network.presence), Groups()
+        if not sample.isfinite().all():  # a layer passes NaN on
+            return Diarisation(0, ())
+        presence = suited_to(self.presence, sample.new_empty(0, dtype=torch.float32))
+        fingerprint, groups = Fingerprinter(sample, context.sample_rate, presence), Groups()
         of_sample = fingerprint(sample)
 
         def windows() -> Iterator[Prints]:
@@ -76,7 +80,7 @@ class Diarise(Stage):
         if is_long and len(order) > 1 and _overlap(found) < AT_ONCE:
             return Diarisation(len(order), found)
         at_once = _count_at_once(sample[fingerprint.channels], of_sample.speech, context.sample_rate, fingerprint.n_fft)
-        if is_long and len(order) == at_once == 1:
+        if is_long and len(order) == 1 and (at_once == 1 or not _is_speech(of_sample)):
             return Diarisation(1, found)
         return Diarisation(max(at_once, len(order) * is_long))
 

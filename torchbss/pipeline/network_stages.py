@@ -2,16 +2,20 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 from torchbss import stft
+from torchbss.core.channels import live_channel
 from torchbss.kernels import ops
-from torchbss.parts.presence import FRAME_SECONDS
+from torchbss.kernels.rules import abs2
+from torchbss.parts.noise import noise_floor, noise_share
+from torchbss.parts.presence import FRAME_SECONDS, SpeechPresence
 from torchbss.parts.refiner import VIEWS, Refiner, Verdict, views
-from torchbss.parts.weights import in_precision_of
-from torchbss.parts.whitening import frame_mask, whiten
-from torchbss.pipeline.stages import SpectralStage
+from torchbss.parts.weights import suited_to
+from torchbss.parts.whitening import channel_power, frame_mask, whiten
+from torchbss.pipeline.stages import Frame, SpectralStage
 from torchbss.pipeline.state import Context, Estimate, Filter, Transform
-from torchbss.pipeline.turn_stages import may_talk
+from torchbss.pipeline.turn_stages import GuidedCluster, may_talk
 
 LINEAR_FRAME_SECONDS = 0.256
 INAUDIBLE = 1e-3  # of a frame's power
@@ -37,6 +41,24 @@ def _mean_power(x: Tensor, context: Context) -> Tensor:
     return x.square().sum(-1) / (x.shape[-1] if context.lengths is None else context.lengths[:, None])
 
 
+class ListeningCluster(GuidedCluster):
+    """The same, where a point is noise unless it is above the noise floor and the network hears speech in it."""
+
+    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int, presence: SpeechPresence) -> None:
+        super().__init__(n_fft, hop, n_iter)
+        self.presence = presence
+
+    def noise(self, x: Tensor, X: Tensor, context: Context) -> Tensor:
+        n_fft, power = _frame(context), channel_power(X) + QUIETEST
+        heard = live_channel(x, context.reference)
+        scale = (_mean_power(heard, context) + QUIETEST).rsqrt()[..., None] / n_fft
+        speech = suited_to(self.presence, x)(abs2(stft.stft(heard * scale, n_fft, n_fft // 2))[:, 0])
+        # Given turns may be those of a song or an instrument, in which it hears little.
+        speech = speech / (3 * speech.mean(1, keepdim=True).amax(2, keepdim=True)).clamp(0.05, 1)
+        speech = interpolate(speech.clamp(max=1)[:, None], X.shape[-2:], mode="bilinear")
+        return 1 - speech.square() * (1 - noise_share(power / noise_floor(power, frame_mask(X, None)[1])))
+
+
 class Refine(SpectralStage):
     """Cleans each source with a :class:`~torchbss.Refiner`."""
 
@@ -49,7 +71,7 @@ class Refine(SpectralStage):
         sources, reference = estimate.sources[:, :count], estimate.as_reference(context)
         linear, nearest = nearest_linear(estimate.mixture, sources, context)
         scale = (_mean_power(reference(estimate.mixture), context) + QUIETEST).rsqrt() / n_fft
-        network = in_precision_of(self.network, sources)
+        network = suited_to(self.network, sources)
         weights: list[Tensor] = []
 
         def refined(mixture: Tensor, sources: Tensor, linear: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ from torchbss.parts.refiner import Refiner
 from torchbss.pipeline import spatial_stages, stages, turn_stages
 from torchbss.pipeline.diarisation import Diarise
 from torchbss.pipeline.inspection import Inspect
-from torchbss.pipeline.network_stages import Refine
+from torchbss.pipeline.network_stages import ListeningCluster, Refine
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context
 
@@ -141,12 +141,16 @@ def _cluster(setting: Setting, n_iter: int = 6) -> Stages:
     return {"cluster": spatial_stages.Cluster(n_fft, n_fft // 2, whole_number("n_iter", n_iter, 1))}
 
 
+def _guiding(setting: Setting) -> dict[str, Any]:
+    n_fft = stft.frame_size(GUIDED_FRAME_SECONDS, setting.sample_rate)
+    return {"n_fft": n_fft, "hop": n_fft // 2, "n_iter": 3}
+
+
 def blind(setting: Setting, n_iter: int = 15, backward_iterations: int | None = None) -> Stages:
     middle, long = partial(_middle_frame, setting.n_fft), partial(_long_frame, setting.n_fft)
     iterations = whole_number("n_iter", n_iter, 0), -(-n_iter // 3)
-    guiding = stft.frame_size(GUIDED_FRAME_SECONDS, setting.sample_rate)
     return _cluster(setting) | {
-        "guided_cluster": turn_stages.GuidedCluster(guiding, guiding // 2, n_iter=3),
+        "guided_cluster": turn_stages.GuidedCluster(**_guiding(setting)),
         "demix": spatial_stages.DemixAndAlign(middle, None, iterations, "laplace", backward_iterations),
         "refit": spatial_stages.Demix(long, partial(_hop, long, setting.hop), (8, 4), "bands", backward_iterations),
         "mute_guide": turn_stages.Mute(),
@@ -165,7 +169,11 @@ def auto(
     if not isinstance(model, str | Path | None):
         raise ValueError(f"model must be a file that torchbss train wrote, not {type(model).__name__}")
     network = Refiner.load(model, trainable=fine_tune)
-    return {"diarise": Diarise(network), **blind(setting, n_iter, backward_iterations), "network": Refine(network)}
+    presence = network.presence.requires_grad_(
+        False
+    )  # only meetings use it, so a batch would leave it without gradients
+    trained = {"guided_cluster": ListeningCluster(**_guiding(setting), presence=presence), "network": Refine(network)}
+    return {"diarise": Diarise(presence), **blind(setting, n_iter, backward_iterations), **trained}
 
 
 def cacgmm(setting: Setting, n_iter: int = 9) -> Stages:

@@ -37,11 +37,16 @@ class GuidedCluster(SpectralStage):
     def is_needed(self, context: Context) -> bool:
         return bool(context.activity)
 
+    def noise(self, x: Tensor, X: Tensor, context: Context) -> Tensor | None:
+        """How likely each point of the spectra ``X`` of ``x`` is to be noise. None leaves that to its level."""
+        return None
+
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform = self.transform(estimate, context)
         X, tied_bins = transform(estimate.mixture), max(round(BAND / 2 / context.sample_rate * transform.n_fft), 1)
         method = CACGMM(self.n_iter, noise=True, tied_bins=tied_bins, reference=context.reference)
-        found = method.solve(X, transform.frames, activity=may_talk(context, frame_times(transform, context, X)))
+        activity = may_talk(context, frame_times(transform, context, X))
+        found = method.solve(X, transform.frames, activity=activity, noise=self.noise(estimate.mixture, X, context))
         return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))
 
 
