@@ -40,11 +40,14 @@ def exercise(channels: int, frames: int, dtype: torch.dtype, every_rule: bool) -
     torchbss.AuxIVA(1)(X.requires_grad_()).real.sum().backward()
     ops.correlate(X := X.detach(), X)
     exercise_the_default(X)
+    W, tables = X.new_zeros(1, 1, channels, channels), X.new_zeros(1, 1, 1, channels + 1, channels, 1)
+    ops.sector_backward(W[:, :, :1], tables, W.real[..., 0, :1], tables[..., 0])
     power = ops.squared(X)
     ops.steer_from_past_backward(X, X, power, X, 1, 1)
     ops.prediction_error(X, power[:, :1], 1, 1, 1e-5)
     if every_rule:
         torchbss.TISS(1, taps=1)(X)
+        ops.sector_backward(W[:, :, :1], tables, None, W.real[..., :1, :1])
         ops.regress_on_past(X, X, power[:, :1], 1, 1, 1e-5)
 
 

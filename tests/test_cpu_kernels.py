@@ -94,7 +94,8 @@ def test_a_real_mixture_in_one_bin(data, rule):
 
 def test_steering_backward(data):
     X, W, weights = data
-    agree("steer_backward", W, reference.covariance(X, weights), torch.randn_like(W))
+    for h in (None, torch.randn_like(W)):
+        agree("steer_backward", W, reference.covariance(X, weights), h, torch.randn_like(W))
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -299,7 +299,8 @@ def operator_inputs():
         "update": (X, W, weights, frames, None, steps, "", "iss", 0.0, 1),
         "prior_scores": (W, W.flip(0), gaussians),
         "prior_terms": (W, W.flip(0), gaussians, shares),
-        "steer_backward": (W, V, W.flip(0)),
+        "steer_backward": (W, V, W.flip(1), W.flip(0)),
+        "sector_backward": (W, gaussians, None, gaussians[:, :, :, 0, 0].real),
         "map_update": (X, W, W.flip(0), gaussians, shares[:, :1], members, frames, steps, "laplace", "iss", 0.0, 1),
         "cluster": (X.mT, V, weights[..., 0].mT, weights.mT, 2),
         "gaussian_statistics": (X.mT, V, weights.mT, X.shape[3]),
@@ -328,7 +329,8 @@ def test_opcheck(name):
     ]
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     # Cutting bands, blocks or matrices of symbolic size takes the compiler many seconds, and no separator is compiled.
-    is_cut = hasattr(levels, name) or name in ("best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse")
+    slow = "best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse", "sector_backward"
+    is_cut = hasattr(levels, name) or name in slow
     if name not in live_inputs():  # a stream reads its values, so no compiler sees these
         checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
     found = torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs, test_utils=checks)

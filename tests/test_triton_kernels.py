@@ -65,7 +65,7 @@ class Problem:
         B, M, N, F = self.B, self.M, self.N, self.F
         yield "covariance", self.X, self.positive(B, N, F, self.T)
         yield "inverse", self.noise(B, F, M, M).tril(-1).roll(1, -1) + torch.eye(M, device=DEVICE).roll(1, -1)
-        yield "steer_backward", self.W, self.hermitian(B, F, M), self.noise(B, F, M, M)
+        yield "steer_backward", self.W, self.hermitian(B, F, M), self.noise(B, F, M, M), self.noise(B, F, M, M)
         yield "prior_scores", self.W, self.noise(B, F, M, M), self.gaussians(1, N, 2, F).movedim(3, -1)
         shares = self.positive(B, N, 3) * torch.arange(3, device=DEVICE)
         yield "prior_terms", self.W, self.noise(B, F, M, M), self.gaussians(B, N, 3, F).movedim(3, -1), shares
@@ -163,8 +163,8 @@ def test_an_input_at_an_odd_address():
 def test_gradients():
     problem = Problem(3, 2, batch=1, bins=2)
     demix, correlate, power, *_ = problem.passes()
-    covariance, inverse, *_ = problem.bins()
-    check_gradients(demix, correlate, power, covariance, inverse)
+    covariance, inverse, _, *priors = problem.bins()
+    check_gradients(demix, correlate, power, covariance, inverse, *priors, problem.update("iss", weights=1, prior=True))
     check_gradients(problem.update("iss", weights=1), problem.update("scaled_ng"))
 
 

@@ -91,7 +91,7 @@ def _exercises(x: Tensor) -> dict[str, Callable[[], object]]:
         "training AuxIVA": partial(trained, torchbss.AuxIVA(1)),
         "training WPE": partial(trained, torchbss.WPE(1, taps=3)),
         "training T-ISS": partial(trained, torchbss.TISS(1, taps=3)),
-        "a stream": lambda: torchbss.OnlineSeparator(SPEECH_RATE).to(x.device)(x),
+        "a stream": lambda: torchbss.OnlineSeparator(SPEECH_RATE, dereverberate=True).to(x.device)(x),
     }
 
 

@@ -51,7 +51,8 @@ SIZES: dict[str, Callable[[Any, list], Any]] = {
     "block": lambda value, small: small[0].shape[2] * len(small[0]) // len(small[1]),  # one or two an item
 }
 
-# A tensor argument is its kind and a letter an axis. No build depends on the size of a *. "rounds" counts iterations,
+# A tensor argument is its kind and a letter an axis, with | between the forms that it may have.
+# No build depends on the size of a *. "rounds" counts iterations,
 # and any other word that is not in SIZES is a setting.
 ARGUMENTS = {
     "demix": "rows:BFNM noise:BMFL",
@@ -62,9 +63,10 @@ ARGUMENTS = {
     "weighted_demix": "hermitian:BFNMM positive:BNFL noise:BMFL",
     "inverse": "rows:BFMM",
     "update": "noise:BMFT rows:BFMM positive:BMFT frames:B gaussians:BFMKM step:B contrast rule exponent rounds",
-    "steer_backward": "rows:BFMM hermitian:BFMMM noise:BFMM",
+    "steer_backward": "rows:BFMM hermitian:BFMMM noise:BFMM noise:BFMM",
     "prior_scores": "rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF",
     "prior_terms": "rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF positive:BNS",
+    "sector_backward": "rows:BFNM gaussians_by_bin:BNSKMF positive:BNS noise:BFNKM|BNSF",
     "map_update": "noise:BMFT rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF noise:BGC mask:GCS frames:B step:B "
     "contrast rule exponent rounds",
     "nmf": "positive:BMFL positive:BNFK positive:BNKL positive:BNM tail wanted",
@@ -102,6 +104,7 @@ def _described(name: str, inputs: tuple) -> list[tuple[Any, str, str]]:
     for value, word in zip(inputs, words, strict=True):
         kind, _, axes = word.partition(":")
         rank = getattr(value, "ndim", 0)
+        axes = next((own for own in axes.split("|") if len(own) == rank), axes)
         described.append((value, kind, axes.rjust(rank, "B")[-rank:] if rank else ""))
     return described
 

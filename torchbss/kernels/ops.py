@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss.kernels import (
     beamforming,
@@ -81,25 +82,44 @@ class _LastSteering(torch.autograd.Function):
     """Stands for a final ISS sweep in a replay, which needs its gradient but not its value."""
 
     @staticmethod
-    def forward(ctx: Any, W: Tensor, V: Tensor) -> Tensor:
-        ctx.save_for_backward(W, V)
+    def forward(ctx: Any, W: Tensor, V: Tensor, h: Tensor | None) -> Tensor:
+        ctx.save_for_backward(W, V, h)
         return torch.empty_like(W)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> Gradients:  # type: ignore[override]
         found = steer_backward(*ctx.saved_tensors, grad)
-        return found[:, :, -1], found[:, :, :-1]
+        return found[:, :, -2], found[:, :, :-2], found[:, :, -1] if ctx.needs_input_grad[2] else None
 
 
-def _last_steering(W: Tensor, V: Tensor, prior: None, step: Tensor, exponent: float) -> Tensor:
-    return _LastSteering.apply(W, RULES["iss"].prepared(W, V, prior, step)[0])
+def _last_steering(W: Tensor, V: Tensor, prior: Tensor | None, step: Tensor, exponent: float) -> Tensor:
+    return _LastSteering.apply(W, *RULES["iss"].prepared(W, V, prior, step))
 
 
 def _update_backward(grad: Tensor, needed: tuple[bool, ...], *inputs: Any) -> Gradients:
     *tensors, contrast, name, exponent, n_iter = inputs
-    rule = _last_steering if (name, n_iter) == ("iss", 1) and tensors[4] is None else RULES[name]
+    rule = _last_steering if (name, n_iter) == ("iss", 1) else RULES[name]
     iterate = partial(reference.iterate, power, covariance)
     return replay(iterate, grad, needed, *tensors, contrast, rule, exponent, n_iter)
+
+
+def _prior_backward(
+    grad: Tensor, needed: tuple[bool, ...], W: Tensor, whitener: Tensor, gaussians: Tensor, shares: Tensor | None = None
+) -> Gradients:
+    """Of the scores or, with ``shares``, of the terms: the products with the whitener, around the sum over sectors."""
+    used, Q, inner = W[:, :, : gaussians.shape[1]], whitener[:, :, None], grad
+    if shares is not None:
+        half = grad @ Q
+        inner = torch.cat([Q.mH @ half[..., :-1, :], half[..., -1:, :]], -2)
+    of_rows, of_gaussians, of_shares = sector_backward(rows := used @ whitener, gaussians, shares, inner)
+    of_whitener = used.mH @ of_rows if needed[1] else None
+    if shares is not None and of_whitener is not None:
+        sums = prior_terms(rows, spatial.identity_like(whitener).expand_as(whitener), gaussians, shares)
+        precision, pull = sums[..., :-1, :], sums[..., -1:, :]
+        through = half[..., :-1, :] @ precision.mH + grad.mH @ torch.cat([Q @ precision, pull], -2)
+        of_whitener = of_whitener + through.sum(2)
+    of_W = pad(of_rows @ whitener.mH, (0, 0, 0, W.shape[2] - used.shape[2]))
+    return (of_W, of_whitener, of_gaussians, of_shares)[: len(needed)]
 
 
 def _subtract_future(Y: Tensor, G: Tensor, X: Tensor, delay: int) -> Tensor:
@@ -142,9 +162,10 @@ quadratic = operator(reference.quadratic, _quadratic_backward)
 weighted_demix = operator(reference.weighted_demix)
 inverse = operator(reference.inverse, _inverse_backward)
 update = operator(reference.update, _update_backward)
-prior_scores = operator(reference.prior_scores)
-prior_terms = operator(reference.prior_terms)
-steer_backward = operator(reference.steer_backward, fake=lambda W, V, grad: torch.cat([V, W[:, :, None]], 2))
+prior_scores = operator(reference.prior_scores, _prior_backward)
+prior_terms = operator(reference.prior_terms, _prior_backward)
+sector_backward = operator(reference.sector_backward)
+steer_backward = operator(reference.steer_backward, fake=lambda W, V, h, grad: torch.cat([V, *[W[:, :, None]] * 2], 2))
 map_update = operator(reference.map_update)
 nmf = operator(reference.nmf)
 assign = operator(matching.assign, fake=lambda scores: scores.new_empty(scores.shape[:-1], dtype=torch.long))

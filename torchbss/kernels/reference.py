@@ -84,10 +84,10 @@ def iterate(power: Callable, covariance: Callable, *inputs: Any) -> Tensor:
     return W
 
 
-def steer_backward(W: Tensor, V: Tensor, grad: Tensor) -> Tensor:
-    """The gradients of ``iss(W, V)`` as ``(B, F, M + 1, M, M)``: that of ``V``, and then that of ``W``."""
-    grad_W, grad_V = torch.func.vjp(lambda W, V: iss(W, V, None), W, V)[1](grad)
-    return torch.cat([grad_V, grad_W[:, :, None]], 2)
+def steer_backward(W: Tensor, V: Tensor, h: Tensor | None, grad: Tensor) -> Tensor:
+    """The gradients of ``iss(W, V, h)`` as ``(B, F, M + 2, M, M)``: that of ``V``, then of ``W``, then of ``h``."""
+    grad_W, grad_V, grad_h = torch.func.vjp(iss, W, V, torch.zeros_like(W) if h is None else h)[1](grad)
+    return torch.cat([grad_V, grad_W[:, :, None], grad_h[:, :, None]], 2)
 
 
 def _projections(W: Tensor, whitener: Tensor, gaussians: Tensor) -> tuple[Tensor, Tensor]:
@@ -116,6 +116,39 @@ def prior_terms(W: Tensor, whitener: Tensor, gaussians: Tensor, shares: Tensor) 
     precision = ((shares * abs2(c))[:, :, :, None, None] * gaussians[:, :, :, :-1]).sum(2).permute(0, 4, 1, 2, 3)
     pull = ((shares * c.conj_physical())[:, :, :, None, None] * gaussians[:, :, :, -1:]).sum(2).permute(0, 4, 1, 2, 3)
     return torch.cat([Q @ precision, pull], -2) @ Q.mH
+
+
+def sector_backward(
+    rows: Tensor, gaussians: Tensor, shares: Tensor | None, grad: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of :func:`prior_terms` for a whitener of one: in ``rows``, ``gaussians`` and ``shares``.
+
+    Without ``shares`` they are those of :func:`prior_scores`, and the last is zero.
+    """
+    u, L, mean = rows.permute(0, 2, 3, 1)[:, :, None], gaussians[:, :, :, :-1], gaussians[:, :, :, -1]
+    conjugate = u.conj_physical()
+    twice = (u[:, :, :, :, None] * L).sum(3) + (L * conjugate[:, :, :, None]).sum(4).conj_physical()
+    size = (twice * conjugate).real.sum(3) / 2 + TINY
+    c = (mean * conjugate).sum(3) / size
+    if shares is None:
+        of_overlap, of_size, of_shares, direct = 2 * grad * c, -grad * abs2(c), 0 * size, None
+    else:
+        grad, shares = grad.permute(0, 2, 3, 4, 1)[:, :, None], shares[..., None]
+        products = (grad.conj_physical() * gaussians).sum(4)
+        of_L, of_mean = products[:, :, :, :-1].real.sum(3), products[:, :, :, -1]
+        of_shares = abs2(c) * of_L + (c.conj_physical() * of_mean).real
+        of_overlap = (of_mean + 2 * of_L * c) * (shares / size)
+        of_size = -(of_overlap.conj_physical() * c).real
+        factors = torch.stack([*[abs2(c).to(c.dtype)] * u.shape[3], c], 3) * shares[..., None]
+        direct = factors[:, :, :, :, None] * grad
+    of_overlap, of_size = of_overlap[:, :, :, None], of_size[:, :, :, None]
+    of_rows = (of_overlap.conj_physical() * mean + of_size * twice).sum(2).permute(0, 3, 1, 2)
+    of_tables = torch.cat([of_size * conjugate, of_overlap], 3)[:, :, :, :, None] * u[:, :, :, None]
+    return (
+        of_rows,
+        (of_tables if direct is None else of_tables + direct).sum_to_size(gaussians.shape),
+        of_shares.sum(-1),
+    )
 
 
 def log_joint(scores: Tensor, log_prior: Tensor, members: Tensor) -> Tensor:

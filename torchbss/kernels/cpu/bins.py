@@ -56,10 +56,10 @@ def inverse(W: Tensor) -> Tensor:
 
 
 @helper
-def undo_steering(W: Any, V: Any, k: int, grad: Any, grad_V: Any) -> None:
-    """Takes ``grad`` back through the step on row k that began at ``W``, and adds to ``grad_V``."""
+def undo_steering(W: Any, V: Any, h: Any, k: int, found: Any) -> None:
+    """Takes the gradient in ``W`` back through the step on row k that began there, and adds to the others."""
     size, zero = len(W), zero_like(W)
-    u, grad_w = stack(zero, (size,)), stack(zero, (size,))
+    u, grad_w, grad_V, grad, grad_h = stack(zero, (size,)), stack(zero, (size,)), found, found[size], found[size + 1]
     for m in range(size):
         grad_w[m] = zero
     for n in range(size):
@@ -68,16 +68,19 @@ def undo_steering(W: Any, V: Any, k: int, grad: Any, grad_V: Any) -> None:
             u[i] = dot(V[n], i, W, k)
             own += W[k, i] * u[i]
             cross += W[n, i] * u[i]
-        d, along = positive(own), dot(grad, n, W, k)
+        d, along, pull = positive(own), dot(grad, n, W, k), dot(h, n, W, k)
         if n == k:
-            factor = zero + 1.0 / sqrt(d)
-            grad_cross, grad_d = zero, -0.5 * real(along * factor) / d
+            root = sqrt(real(pull) * real(pull) + 4.0 * d)
+            factor = zero + (real(pull) + root) / (2.0 * d)
+            grad_cross, grad_pull = zero, real(along) * factor / root
+            grad_d = -real(grad_pull * factor)
         else:
-            factor = -conj(cross) / d
-            grad_cross, grad_d = -along / d, -real(along * factor) / d
+            factor = conj(pull - cross) / d
+            grad_cross, grad_pull, grad_d = -along / d, along / d, -real(along * factor) / d
         for i in range(size):
             grad_u = grad_cross * conj(W[n, i]) + grad_d * conj(W[k, i])
-            grad_w[i] += factor * grad[n, i] + grad_d * conj(u[i])
+            grad_w[i] += factor * grad[n, i] + grad_d * conj(u[i]) + conj(grad_pull) * h[n, i]
+            grad_h[n, i] += grad_pull * W[k, i]
             grad[n, i] += grad_cross * conj(u[i])
             for j in range(size):
                 grad_V[n, i, j] += grad_u * W[k, j]
@@ -86,32 +89,33 @@ def undo_steering(W: Any, V: Any, k: int, grad: Any, grad_V: Any) -> None:
         grad[k, m] = grad_w[m]
 
 
-def _steer_backward(team: Any, filters: Any, covariances: Any, grads: Any, out: Any, size: int) -> None:
+def _steer_backward(team: Any, filters: Any, covariances: Any, pulls: Any, grads: Any, out: Any, size: int) -> None:
     share(team)
     zero = zero_like(out)
     W, V, h = stack(zero, (size, size, size)), stack(zero, (size, size, size)), stack(zero, (size, size))
-    found = stack(zero, (size + 1, size, size))
+    found = stack(zero, (size + 2, size, size))
     while True:
         b, first, stop = next_bins(team, out)
         if b >= len(out):
             return
         gather(flat(W[0]), filters[b], first, stop)
         gather(flat(V), covariances[b], first, stop)
+        gather(flat(h), pulls[b], first, stop)
         gather(flat(found[size]), grads[b], first, stop)
         for k in range(size):
             for i in range(size):
                 for j in range(size):
-                    found[k, i, j] = h[i, j] = zero
+                    found[k, i, j] = found[size + 1, i, j] = zero
                     W[k, i, j] = W[max(k - 1, 0), i, j]
             if k:
                 steering_step(W[k], V, h, k - 1)
         for k in range(size - 1, -1, -1):
-            undo_steering(W[k], V, k, found[size], found)
+            undo_steering(W[k], V, h, k, found)
         scatter(flat(found), out[b], first, stop)
 
 
-def steer_backward(W: Tensor, V: Tensor, grad: Tensor) -> Tensor:
-    size = W.shape[-1]
-    out = W.new_empty(*W.shape[:2], size + 1, size, size)
-    launch(_steer_backward, 20 * size * V.numel(), *map(per_bin, (W, V, grad, out)), size)
+def steer_backward(W: Tensor, V: Tensor, h: Tensor | None, grad: Tensor) -> Tensor:
+    size, h = W.shape[-1], W.new_zeros(W.shape) if h is None else h
+    out = W.new_empty(*W.shape[:2], size + 2, size, size)
+    launch(_steer_backward, 20 * size * V.numel(), *map(per_bin, (W, V, h, grad, out)), size)
     return out

@@ -17,7 +17,7 @@ from torchbss.kernels.cuda.past import (
     steer_from_past_backward,
     subtract_past,
 )
-from torchbss.kernels.cuda.priors import prior_scores, prior_terms
+from torchbss.kernels.cuda.priors import prior_scores, prior_terms, sector_backward
 from torchbss.kernels.cuda.smoothing import band_means, pooled_variances
 from torchbss.kernels.cuda.spatial import cluster, covariance_step, gaussian_filter, gaussian_statistics, loaded_inverse
 from torchbss.kernels.cuda.updates import covariance, update
