@@ -162,7 +162,7 @@ def _report(job: Job, names: list[str], survey: Survey, has_counted: bool) -> No
         say(f"{job.folder / name}{'' if azimuth is None else f'  azimuth {azimuth:.0f} degrees'}{talks}")
     if has_counted and survey.azimuths and not survey.turns:
         complain(f"{job.stem}: no speech was found, so the outputs are its sources of sound, one a channel")
-    elif survey.background_share > MUCH_BACKGROUND:
+    elif has_counted and survey.background_share > MUCH_BACKGROUND:
         share = f"{min(survey.background_share, 1):.0%} of the sound"
         complain(
             f"{job.stem}: {share} went to the background; --background writes it, and -n sets how many to separate"
