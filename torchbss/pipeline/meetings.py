@@ -3,6 +3,7 @@
 With turns, a recording is cut into chunks, and each chunk is separated among those who talk in it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -23,7 +24,7 @@ from torchbss.pipeline.turn_stages import Leftover
 
 
 @dataclass
-class MeetingDriver(Driver):
+class MeetingDriver(Driver, ABC):
     """One item at a time. A subclass says who talks, and what becomes of the rows."""
 
     found: dict[int, Diarisation] = field(default_factory=dict)
@@ -32,8 +33,9 @@ class MeetingDriver(Driver):
         items = [self._alone(signals[:, item, :, :end], item) for item, end in enumerate(self._ends(signals))]
         return torch.cat([pad(y, (0, 0, 0, max(y.shape[2] for y in items) - y.shape[2])) for y in items], 1)
 
+    @abstractmethod
     def who_talks(self, read: chunks.Read, context: Context) -> Diarisation:
-        raise NotImplementedError
+        """From spans ``(channel, sample)`` of one recording."""
 
     def turns_of(self, item: int) -> turns.Turns | None:
         return self.found[item].turns
@@ -77,13 +79,14 @@ class MeetingDriver(Driver):
 class GivenTurns(MeetingDriver):
     """A row for each talker of ``context.activity``."""
 
+    def blocks(self, read: chunks.Read, length: int, item: int = 0) -> Iterator[Tensor]:
+        end, seconds = max(turn.end for turn in self.context.activity or ()), length / self.context.sample_rate
+        if end > seconds + turns.ROUGH_EDGE:
+            raise ValueError(f"a turn ends at {end:.2f} s, past the end of the recording at {seconds:.2f} s")
+        return super().blocks(read, length, item)
+
     def who_talks(self, read: chunks.Read, context: Context) -> Diarisation:
         given = context.activity or ()
-        last = max(given, key=lambda turn: turn.end)
-        if last.end > context.seconds + turns.ROUGH_EDGE:
-            raise ValueError(
-                f"a turn ends at {last.end:.2f} s, past the end of the recording at {context.seconds:.2f} s"
-            )
         return Diarisation(context.n_sources, turns.within(given, 0, context.seconds) or given)
 
 
@@ -128,7 +131,7 @@ class RowEachChannel(Counting):
         elif not found.turns:
             found = Diarisation(min(found.count or channels, channels))
         recipe = Recipe({**self.recipe, "leftover": Leftover()}) if found.count < channels else self.recipe
-        driver = MeetingDriver(recipe, context, self.device, self.notes, spare_rows=int(found.count < channels))
+        driver = Counting(recipe, context, self.device, self.notes, spare_rows=int(found.count < channels))
         blocks = driver.separated(read, context, found, item)
         return (pad(y, (0, 0, 0, max(channels - y.shape[1], 0)))[:, rows] for y in blocks)
 
