@@ -155,6 +155,12 @@ def test_training_lowers_the_loss_and_resumes_exactly(tmp_path, monkeypatch):
     assert resumed.losses == unbroken.losses
 
 
+def test_the_command_needs_no_data_of_the_users(tmp_path):
+    sizes = ["steps=1", "n_train=1", "n_test=1", "batch_size=1", "seconds=1", "room.rt60=0", "cache=null"]
+    assert main(["train", "device=cpu", f"out={tmp_path}", *sizes]) == 0
+    assert not torch.equal(torchbss.Refiner.load(tmp_path / "model.safetensors").place, torchbss.Refiner.load().place)
+
+
 def test_the_command_fine_tunes_on_a_folder_of_speech_and_one_of_noise(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     for folder, signals in {

@@ -21,8 +21,9 @@ class Survey:
         start, size = self.samples / self.sample_rate, block.sources.shape[-1]
         self.parts += [Turn(source, start + first, start + last) for source, first, last in block.segments]
         self.samples += size
-        self.energy += size * float((block.background + block.sources.sum(0)).double().var(correction=0))
-        self.left_over += size * float(block.background.double().var(correction=0))
+        rest = block.background.double() - block.background.mean()
+        self.energy += float((rest + block.sources.sum(0)).square().sum())
+        self.left_over += float(rest.square().sum())
         if self.has_directions and len(block.sources):  # from the block in which a source stands out most
             power = block.sources.double().var(-1, correction=0)
             prominence = torch.where(power > DEAD * power.max(), size * power.square() / power.sum(), 0)

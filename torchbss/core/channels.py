@@ -49,7 +49,8 @@ def live_channel(x: Tensor, reference: int) -> Tensor:
 
 def channel_picker(x: Tensor, reference: int) -> Callable[[Tensor], Tensor]:
     """What takes the channel that :func:`live_channel` takes of ``x``, of any signal."""
-    power = x.detach().double().var(-1, correction=0)
+    centred = x.detach().double()
+    power = torch.linalg.vector_norm(centred - centred.mean(-1, keepdim=True), dim=-1).square()
     channel = live_reference(power > DEAD * power.amax(-1, keepdim=True), reference)
     return lambda signal: signal.take_along_dim(channel[..., None, None], -2)
 

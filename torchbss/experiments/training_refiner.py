@@ -19,6 +19,7 @@ from torchbss.experiments.corpus import Corpus
 from torchbss.experiments.files import atomic, digest, fingerprint
 from torchbss.experiments.loading import prepared
 from torchbss.experiments.metrics import score
+from torchbss.experiments.noise import Noise
 from torchbss.experiments.scenes import Scenes
 from torchbss.experiments.training import Trainer
 from torchbss.experiments.training_config import NETWORKS, Training
@@ -54,6 +55,8 @@ class RefinerTraining(Training):
             name for name in ("n_fft", "n_iter", "options") if getattr(self, name) != getattr(Training(), name)
         ]:
             raise ValueError(f"{unused[0]} has no effect on this network's training")
+        if self.noise.path is None:  # the config's settings for recorded noise then have nothing to set
+            self.noise = Noise()
         if not self.kinds:
             raise ValueError("kinds must list at least one kind of scene")
         if self.start is not None and self.part_options:
@@ -75,8 +78,6 @@ class RefinerTraining(Training):
             changes = {name: value for name, value in given.items() if name not in ("method", "n_sounds")}
             changes |= {name: replace(getattr(scenes, name), **to) for name, to in changes.items() if type(to) is dict}
             own = replace(scenes, seed=scenes.seed * 1000 + number, **changes)
-            if not own.noise.files:
-                own.noise = Scenes().noise
             own.check()
             if n_sounds := whole_number("n_sounds", given.get("n_sounds", 0), 0, own.n_sources):
                 own.corpus = WithSounds(None, own.corpus, self.sounds, n_sounds)

@@ -1,7 +1,7 @@
 """The trained network of the recipe ``auto``. It sees one output at a time, and no microphone, so any array serves."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -112,17 +112,17 @@ class Refiner(nn.Module):
         x = x + self.up(inner)
         x = x + silu(self.decode(x))
         parts = x.movedim(1, -1).split([bins // size for bins, size in REGIONS], 1)  # keeps the gradient's layout
-        out = torch.cat(
-            [emit(part.movedim(-1, 1)).contiguous() for emit, part in zip(self.emit, parts, strict=True)], 2
-        )
+        out = torch.cat([_to_bins(emit, part) for emit, part in zip(self.emit, parts, strict=True)], 2)
         out = pad(out, (0, frames - out.shape[3], 0, bins - BINS)).to(spectra.dtype.to_real())
         gain = 2 * out[:, :1].sigmoid()
-        odds = (
-            self.judge(torch.cat([whole, inner.movedim(1, -1).mean(1).mT], 1))
-            .repeat_interleave(2, -1)[..., :frames]
-            .to(out)
-        )
-        return Verdict(torch.cat([gain, gain * out[:, 1:]], 1), odds[:, 0])
+        odds = self.judge(torch.cat([whole, inner.movedim(1, -1).mean(1).mT], 1))[:, 0].to(out)
+        return Verdict(torch.cat([gain, gain * out[:, 1:]], 1), odds.repeat_interleave(2, -1)[:, :frames])
+
+
+def _to_bins(layer: Any, bands: Tensor) -> Tensor:
+    """A transposed convolution of ``(B, band, T, C)`` whose stride is its size. A product needs no set-up."""
+    bins = (layer.weight.flatten(1).T @ bands.mT).unflatten(2, (VIEWS, -1))
+    return (bins.transpose(1, 2) + layer.bias[:, None, None, None]).flatten(2, 3)
 
 
 def _features(spectra: Tensor) -> Tensor:

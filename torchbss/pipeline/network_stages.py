@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
+from torch.nn.functional import interpolate, pad
 
 from torchbss import stft
 from torchbss.core.channels import live_channel
@@ -73,14 +73,16 @@ class Refine(SpectralStage):
         scale = (_mean_power(reference(estimate.mixture), context) + QUIETEST).rsqrt() / n_fft
         network = suited_to(self.network, sources)
         weights: list[Tensor] = []
+        # Convolutions are built anew for each length, which takes as long as running them, so a meeting gets few.
+        step = 1 if context.activity is None else 16 * n_fft
 
         def refined(mixture: Tensor, sources: Tensor, linear: Tensor) -> Tensor:
             """The first call finds the weights."""
             everyone, heard, y = sources.sum(1), reference(mixture)[:, 0], torch.zeros_like(sources)
             for row, samples in enumerate(_samples_heard(sources, context)):
                 signals = views(*(part[:, samples] for part in (sources[:, row], everyone, heard, linear[:, row])))
-                transform = Transform(n_fft, signals.shape[-1], context.lengths)
-                seen = transform(signals * scale[..., None])
+                transform = Transform(n_fft, size := signals.shape[-1], context.lengths)
+                seen = transform(pad(signals * scale[..., None], (0, -size % step)))
                 if len(weights) == row:
                     mask = None if context.lengths is None else frame_mask(seen, transform.frames)[1]
                     weights.append(_trusted(network(seen, mask), seen))

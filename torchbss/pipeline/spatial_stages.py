@@ -64,6 +64,11 @@ def _expected_delays(context: Context) -> Tensor | None:
     return -leads.reshape(-1, aims.shape[-2], aims.shape[-1] * len(elevations), positions.shape[-2])
 
 
+def _is_easy(context: Context) -> bool:
+    """With turns and many spare microphones, further work adds little for much time."""
+    return context.activity is not None and context.n_usable >= context.n_sources + AMPLE
+
+
 def _with_noise(estimate: Estimate, context: Context) -> Tensor:
     """The talkers, and what they leave of the reference channel."""
     talkers = estimate.sources[:, : context.n_sources]
@@ -101,7 +106,8 @@ class Demix(SpectralStage):
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The demixing matrix, and its outputs."""
         rows = guide.shape[1]
-        found = self.method(self.n_iter[rows < context.n_usable], rows, context).solve(X, frames, guide=guide)
+        n_iter = self.n_iter[rows < context.n_usable] // (2 if _is_easy(context) else 1)
+        found = self.method(n_iter, rows, context).solve(X, frames, guide=guide)
         return found.filters, found.sources  # type: ignore[return-value]
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
@@ -178,8 +184,7 @@ class Wiener(SpectralStage):
         return self.frame(context), self._is_short(context)
 
     def is_needed(self, context: Context) -> bool:
-        """With turns and many spare microphones, it adds little for much time."""
-        return context.n_sources > 0 and (context.activity is None or context.n_usable < context.n_sources + AMPLE)
+        return context.n_sources > 0 and not _is_easy(context)
 
     def _is_short(self, context: Context) -> bool:
         return self.frame_count(context) < FEW_FRAMES
