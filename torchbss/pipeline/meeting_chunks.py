@@ -12,7 +12,8 @@ from torchbss.pipeline.turn_stages import AFTER, BEFORE
 
 STEP, OVERLAP, SHORTEST, LONGEST = 0.25, 0.5, 2.0, 20.0  # seconds
 GAP = 0.25  # seconds of silence between spans, so that a turn in one does not reach back into another
-ENOUGH, LEAST_EXCERPT = 5.0, 1.0  # seconds of a talker alone
+ENOUGH, ENOUGH_AMONG_MANY, LEAST_EXCERPT = 5.0, 3.0, 1.0  # seconds of a talker alone; the second on MANY microphones
+MANY = 6
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,15 @@ class Chunk:
     activity: Turns  # in the joined spans, by each talker's place among these
 
 
-def plan_chunks(given: Turns, length: int, rate: float, longest: float, most_talkers: int) -> Iterator[Chunk]:
+def plan_chunks(given: Turns, length: int, rate: float, longest: float, n_channels: int) -> Iterator[Chunk]:
     """Chunks of ``length`` samples in all. Each begins with the last ``OVERLAP`` of the one before."""
     heard, alone = turns.widened(given, BEFORE, AFTER), _alone(given)
+    most_talkers = max(n_channels - 1, 2)  # a demixing matrix needs a microphone for each, and gains from one to spare
+    enough = ENOUGH if n_channels < MANY else ENOUGH_AMONG_MANY
     cuts = [round(cut * rate) for cut in _cuts(heard, length / rate, min(longest, LONGEST), most_talkers)]
     for start, stop in zip([0, *cuts], [*(cut + round(OVERLAP * rate) for cut in cuts), length], strict=True):
         talkers = sorted({turn.talker for turn in turns.within(heard, start / rate, stop / rate)})
-        excerpts = _more_of(talkers, alone, start / rate, stop / rate)
+        excerpts = _more_of(talkers, alone, start / rate, stop / rate, enough)
         spans = [(start, stop), *((round(first * rate), min(round(last * rate), length)) for first, last in excerpts)]
         activity, held = [], 0.0
         for first, last in spans:
@@ -73,10 +76,12 @@ def _alone(given: Turns) -> Turns:
     return tuple(alone)
 
 
-def _more_of(talkers: list[int], alone: Turns, start: float, end: float) -> Iterator[tuple[float, float]]:
+def _more_of(
+    talkers: list[int], alone: Turns, start: float, end: float, enough: float
+) -> Iterator[tuple[float, float]]:
     """For each who is too little alone in that stretch, their nearest speech outside it. Talkers may change seats."""
     inside = turns.speaking_times(turns.within(alone, start, end), 1 + max((turn.talker for turn in alone), default=0))
-    missing = {k: ENOUGH - sum(inside[k : k + 1]) for k in talkers}
+    missing = {k: enough - sum(inside[k : k + 1]) for k in talkers}
     earlier = [(start - min(last, start), k, first, min(last, start)) for k, first, last in alone]
     later = [(max(first, end) - end, k, max(first, end), last) for k, first, last in alone]
     for _, talker, first, last in sorted(earlier + later):

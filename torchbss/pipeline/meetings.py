@@ -69,9 +69,7 @@ class MeetingDriver(Driver, ABC):
             everyone[:, rows] = y[:, : len(rows), : stop - start]
             return everyone
 
-        # A demixing matrix needs a microphone for each talker, and gains from one to spare.
-        limits = chunks.chunk_length(channels, rate) / rate, max(channels - 1, 2)
-        planned = plan_chunks(given, context.n_samples, rate, *limits)
+        planned = plan_chunks(given, context.n_samples, rate, chunks.chunk_length(channels, rate) / rate, channels)
         return chunks.cross_faded(map(separate, planned), round(OVERLAP * rate))
 
 

@@ -106,7 +106,7 @@ class Demix(SpectralStage):
     def demixed(self, X: Tensor, frames: Tensor | None, guide: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The demixing matrix, and its outputs."""
         rows = guide.shape[1]
-        n_iter = self.n_iter[rows < context.n_usable] // (2 if _is_easy(context) else 1)
+        n_iter = 1 if _is_easy(context) else self.n_iter[rows < context.n_usable]
         found = self.method(n_iter, rows, context).solve(X, frames, guide=guide)
         return found.filters, found.sources  # type: ignore[return-value]
 
