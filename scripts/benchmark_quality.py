@@ -20,7 +20,7 @@ from torchbss.experiments.scenes import Batch, Scenes
 from torchbss.stft import frame_size, istft, stft
 
 GROUPS = ((2, 2), (3, 3), (4, 4), (2, 4))  # talkers and microphones
-METHODS = ("auto", "fastmnmf2", "ilrma", "fdica", "map_ica", "auxiva")
+METHODS = ("auto", "blind", "fastmnmf2", "ilrma", "fdica", "map_ica", "auxiva")
 PEER_FRAMES = (0.256, 0.512)  # seconds
 # ILRMA and FDICA give one output a microphone, so they get the first n.
 PEERS: dict[str, Callable[[np.ndarray, int], np.ndarray]] = {
