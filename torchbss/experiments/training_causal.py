@@ -1,6 +1,6 @@
 """Trains or fine-tunes the live separator's network on the frames that it would be shown."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ from tqdm import tqdm
 from torchbss.algorithms.online import OnlineSeparator
 from torchbss.algorithms.online.windows import spectra
 from torchbss.experiments.files import atomic
-from torchbss.experiments.loading import prepared
 from torchbss.experiments.metrics import score
 from torchbss.experiments.scenes import Batch, Scenes
 from torchbss.experiments.training_examples import Examples
@@ -98,10 +97,9 @@ class CausalTrainer(RefinerTrainer):
     def _examples(self, scenes: Scenes) -> LiveExamples:
         return LiveExamples(**vars(self.settings.examples(scenes)))
 
-    def batches(self, steps: Iterable[int]) -> Iterator[Any]:
+    def crops(self) -> Callable[[list[int]], Any]:
         settings = self.settings
-        crops = _Crops(self._examples(self.train_scenes), settings.seed, settings.n_train, settings.batch_size)
-        return prepared(crops, ([step] for step in steps), settings.workers)
+        return _Crops(self._examples(self.train_scenes), settings.seed, settings.n_train, settings.batch_size)
 
     def loss(self, batch: Any) -> Tensor:
         return causal_loss(self.part, *(part.to(self.device) for part in batch))

@@ -1,8 +1,7 @@
 """Trains or fine-tunes the default's network on the outputs of the stages before it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -151,14 +150,13 @@ class RefinerTrainer(Trainer):
     optimiser_class = Muon
     scores = ("sdr_improvement", "si_sdr_improvement")
 
-    @cached_property
-    def examples(self) -> Examples:
-        return self.settings.examples(self.train_scenes)
+    def crops(self) -> Callable[[list[int]], Any]:
+        """What makes a step's batch."""
+        settings, examples = self.settings, self.settings.examples(self.train_scenes)
+        return _Crops(examples, settings.seed, settings.n_train, settings.batch_size, settings.sample_rate)
 
     def batches(self, steps: Iterable[int]) -> Iterator[Any]:
-        settings = self.settings
-        crops = _Crops(self.examples, settings.seed, settings.n_train, settings.batch_size, settings.sample_rate)
-        return prepared(crops, ([step] for step in steps), settings.workers)
+        return prepared(self.crops(), ([step] for step in steps), self.settings.workers)
 
     def loss(self, batch: Any) -> Tensor:
         signals, errors, gains, levels = (part.to(self.device) for part in batch)

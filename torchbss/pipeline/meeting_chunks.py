@@ -25,7 +25,8 @@ class Chunk:
 
 def plan_chunks(given: Turns, length: int, rate: float, longest: float, n_channels: int) -> Iterator[Chunk]:
     """Chunks of ``length`` samples in all. Each begins with the last ``OVERLAP`` of the one before."""
-    heard, alone = turns.widened(given, BEFORE, AFTER), _alone(given)
+    heard = turns.widened(given, BEFORE, AFTER)
+    alone = _alone(heard)
     most_talkers = max(n_channels - 1, 2)  # a demixing matrix needs a microphone for each, and gains from one to spare
     enough = ENOUGH if n_channels < MANY else ENOUGH_AMONG_MANY
     cuts = [round(cut * rate) for cut in _cuts(heard, length / rate, min(longest, LONGEST), most_talkers)]
@@ -63,9 +64,8 @@ def _cuts(heard: Turns, seconds: float, longest: float, most_talkers: int) -> It
         yield start * STEP
 
 
-def _alone(given: Turns) -> Turns:
+def _alone(heard: Turns) -> Turns:
     """The stretches in which one talks, and nobody else is heard."""
-    heard = turns.widened(given, BEFORE, AFTER)
     edges = sorted((time, step, turn.talker) for turn in heard for time, step in ((turn.start, 1), (turn.end, -1)))
     talking: set[int] = set()
     alone = []

@@ -169,9 +169,8 @@ def auto(
     if not isinstance(model, str | Path | None):
         raise ValueError(f"model must be a file that torchbss train wrote, not {type(model).__name__}")
     network = Refiner.load(model, trainable=fine_tune)
-    presence = network.presence.requires_grad_(
-        False
-    )  # only meetings use it, so a batch would leave it without gradients
+    # Only meetings use it, so a batch would leave it without gradients.
+    presence = network.presence.requires_grad_(False)
     trained = {"guided_cluster": ListeningCluster(**_guiding(setting), presence=presence), "network": Refine(network)}
     return {"diarise": Diarise(presence), **blind(setting, n_iter, backward_iterations), **trained}
 

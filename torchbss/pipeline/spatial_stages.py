@@ -43,13 +43,15 @@ class Cluster(SpectralStage):
     def is_needed(self, context: Context) -> bool:
         return context.activity is None
 
+    def method(self, context: Context) -> CACGMM:
+        tied_bins = max(round(BAND / 2 / context.sample_rate * self.frame(context)), 1)
+        return CACGMM(self.n_iter, context.n_sources, noise=True, tied_bins=tied_bins, reference=context.reference)
+
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform, count, rate = self.transform(estimate, context), context.n_sources, context.sample_rate
         X, hop = transform(estimate.mixture), stft.hop_length(transform.n_fft, transform.hop)
         talkers = find_talkers(X, frame_mask(X, transform.frames)[1], rate, hop, count, _expected_delays(context))
-        tied_bins = max(round(BAND / 2 / rate * transform.n_fft), 1)
-        method = CACGMM(self.n_iter, count, noise=True, tied_bins=tied_bins, reference=context.reference)
-        found = method.solve(X, transform.frames, masks=talkers.shares, noise=talkers.noise)
+        found = self.method(context).solve(X, transform.frames, masks=talkers.shares, noise=talkers.noise)
         known = {"steering": talkers.steering, "moving": talkers.moving}
         return estimate.separated(transform.inverse(found.sources), transform.around(found.apply), **known)
 
@@ -69,10 +71,14 @@ def _is_easy(context: Context) -> bool:
     return context.activity is not None and context.n_usable >= context.n_sources + AMPLE
 
 
-def _with_noise(estimate: Estimate, context: Context) -> Tensor:
+def with_rest(sources: Tensor, reference: Tensor, context: Context) -> Tensor:
     """The talkers, and what they leave of the reference channel."""
-    talkers = estimate.sources[:, : context.n_sources]
-    return torch.cat([talkers, estimate.reference(context) - talkers.sum(1, keepdim=True)], 1)
+    talkers = sources[:, : context.n_sources]
+    return torch.cat([talkers, reference - talkers.sum(1, keepdim=True)], 1)
+
+
+def _with_noise(estimate: Estimate, context: Context) -> Tensor:
+    return with_rest(estimate.sources, estimate.reference(context), context)
 
 
 class Demix(SpectralStage):

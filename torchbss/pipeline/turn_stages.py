@@ -4,11 +4,9 @@ import torch
 from torch import Tensor
 
 from torchbss import stft
-from torchbss.algorithms.clustering import CACGMM
 from torchbss.core import turns
-from torchbss.parts.talkers import BAND
 from torchbss.pipeline.recipe import Stage
-from torchbss.pipeline.stages import Frame, SpectralStage
+from torchbss.pipeline.spatial_stages import Cluster, with_rest
 from torchbss.pipeline.state import Context, Estimate, Transform
 
 BEFORE, AFTER = 0.2, 0.4  # seconds round a turn in which its talker may be heard: edges are rough, and rooms echo
@@ -27,12 +25,8 @@ def frame_times(transform: Transform, context: Context, like: Tensor) -> Tensor:
     return (steps * stft.hop_length(transform.n_fft, transform.hop) - transform.n_fft / 2) / context.sample_rate
 
 
-class GuidedCluster(SpectralStage):
+class GuidedCluster(Cluster):
     """:class:`~torchbss.CACGMM` whose classes may hold only the frames of their talkers' turns."""
-
-    def __init__(self, n_fft: Frame, hop: int | None, n_iter: int) -> None:
-        super().__init__(n_fft, hop)
-        self.n_iter = n_iter
 
     def is_needed(self, context: Context) -> bool:
         return bool(context.activity)
@@ -43,8 +37,7 @@ class GuidedCluster(SpectralStage):
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform = self.transform(estimate, context)
-        X, tied_bins = transform(estimate.mixture), max(round(BAND / 2 / context.sample_rate * transform.n_fft), 1)
-        method = CACGMM(self.n_iter, noise=True, tied_bins=tied_bins, reference=context.reference)
+        X, method = transform(estimate.mixture), self.method(context)
         activity = may_talk(context, frame_times(transform, context, X))
         found = method.solve(X, transform.frames, activity=activity, noise=self.noise(estimate.mixture, X, context))
         return estimate.separated(transform.inverse(found.sources), transform.around(found.apply))
@@ -75,10 +68,5 @@ class Leftover(Stage):
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         before, prefilter, reference = estimate.filter, estimate.prefilter, estimate.as_reference(context)
-
-        def with_rest(mixture: Tensor, sources: Tensor) -> Tensor:
-            talkers = sources[:, : context.n_sources]
-            return torch.cat([talkers, reference(mixture) - talkers.sum(1, keepdim=True)], 1)
-
-        rows = with_rest(estimate.mixture, estimate.sources)
-        return estimate.replace(sources=rows, filter=lambda x: with_rest(prefilter(x), before(x)))
+        rows = with_rest(estimate.sources, reference(estimate.mixture), context)
+        return estimate.replace(sources=rows, filter=lambda x: with_rest(before(x), reference(prefilter(x)), context))
