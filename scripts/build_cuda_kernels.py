@@ -65,7 +65,7 @@ def exercise_the_default(X: torch.Tensor) -> None:
     ops.loaded_inverse(R, 0.03, 1e-12)
     ops.cluster(signal, R, R[..., 0, 0].real, variances, 2)
     ops.guide_shares(X, X[:, :1], one[..., :1], one[..., :1], mask)
-    ops.pooled_variances(variances, variances, mask, 1e-4)
+    ops.pooled_variances(variances, mask, 1e-4)
     ops.gaussian_statistics(signal, R, variances, frames)
     ops.gaussian_filter(signal, R, variances, R[:, :, 1:, 0], frames)
     ops.covariance_step(R, R, R, 1e-5)

@@ -21,7 +21,7 @@ def on_levels(sources, bins, frames, dtype, batch=2):
     one, by_frame = power[:, :1], power.mT[:, :, :2]
     yield "squared", Y.mT
     yield "activity", power, mask
-    yield "quiet_level", one, one.mean(2, keepdim=True), mask
+    yield "quiet_level", one, mask
     yield "guide_shares", Y * mask, Y[:, :1].flip(2) * mask, one[..., :1] + 1, one[..., 1:2], mask
     for pool in (2, 3):
         yield "band_levels", power, mask, pool, 0.01
@@ -30,8 +30,8 @@ def on_levels(sources, bins, frames, dtype, batch=2):
         yield "band_means", power[0, :, :2], width, reach
     yield "band_means", by_frame[..., :1], 1, 2
     wide = torch.rand(batch, sources, 2, 137, dtype=power.dtype)
-    yield "pooled_variances", wide, wide.flip(-1), mask[..., -5:-3], 0.01
-    yield "pooled_variances", by_frame, None, mask[..., -5:-3], 0.01
+    yield "pooled_variances", wide, mask[..., -5:-3], 0.01
+    yield "pooled_variances", by_frame, mask[..., -5:-3], 0.01
 
 
 def on_frames(dtype):

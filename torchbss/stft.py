@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import arange, fused
 
 HOPS_PER_FRAME = 4
 LONGEST_FRAME = 2**20
@@ -36,9 +37,7 @@ def frame_size(seconds: float, sample_rate: float) -> int:
 
 def trimmed(x: Tensor, lengths: Tensor | None) -> Tensor:
     """``(B, channel, sample)`` with zeros past each item's length."""
-    return (
-        x if lengths is None else torch.where(torch.arange(x.shape[-1], device=x.device) < lengths[:, None, None], x, 0)
-    )
+    return x if lengths is None else torch.where(arange(x.shape[-1], x) < lengths[:, None, None], x, 0)
 
 
 def frame_count(samples: Count, n_fft: int, hop: int | None = None) -> Count:
@@ -58,20 +57,36 @@ def stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
     >>> torch.allclose(istft(stft(x, 256), 1001), x, atol=1e-5)
     True
     """
+    return frame_major_stft(x, n_fft, hop).contiguous()
+
+
+def frame_major_stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
+    """:func:`stft` as a view of the transform's own output, in which a frame's bins are consecutive."""
     hop, samples = hop_length(n_fft, hop), x.shape[-1]
     window, count = torch.hann_window(n_fft, dtype=x.dtype, device=x.device), frame_count(samples, n_fft, hop)
     frames = ops.cut_frames(x.reshape(x.shape[:-1].numel(), samples), window, hop, count)
-    return torch.fft.rfft(frames.view(*x.shape[:-1], count, n_fft)).mT.contiguous()
+    return torch.fft.rfft(frames.view(*x.shape[:-1], count, n_fft)).mT
 
 
 def istft(X: Tensor, length: int, hop: int | None = None) -> Tensor:
     """Complex ``(..., freq, frame)`` to real ``(..., length)``: the least-squares inverse of :func:`stft`."""
-    n_fft = 2 * (X.shape[-2] - 1)
-    hop = hop_length(n_fft, hop)
-    window = torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device)
-    hops = (pad(window, (-n_fft % hop, 0)) if n_fft % hop else window).view(-1, hop)
-    window = (hops / hops.square().sum(0)).flatten()[-n_fft:]
     spectra = X.mT.clone(memory_format=torch.contiguous_format)
-    spectra.imag[..., :: n_fft // 2].zero_()  # cuFFT, unlike the CPU's, does not ignore these
-    frames, length = torch.fft.irfft(spectra).reshape(-1, X.shape[-1], n_fft), min(length, X.shape[-1] * hop)
+    spectra.imag[..., :: X.shape[-2] - 1].zero_()
+    return frame_major_istft(spectra, length, hop)
+
+
+def frame_major_istft(spectra: Tensor, length: int, hop: int | None = None) -> Tensor:
+    """The same from ``(..., frame, freq)`` that is real at DC and Nyquist, as cuFFT needs it to be."""
+    X, n_fft = spectra.mT, 2 * (spectra.shape[-1] - 1)
+    hop = hop_length(n_fft, hop)
+    window = _synthesis_window(torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device)[None], hop)[0]
+    frames = torch.fft.irfft(spectra).reshape(-1, X.shape[-1], n_fft)
+    length = min(length, X.shape[-1] * hop)
     return ops.overlap_add(frames, window, hop, length).view(*X.shape[:-2], length)
+
+
+@fused
+def _synthesis_window(window: Tensor, hop: int) -> Tensor:
+    spare = -window.shape[1] % hop
+    hops = pad(window, (spare, 0)).unflatten(1, (-1, hop))
+    return (hops / hops.square().sum(1, keepdim=True)).flatten(1)[:, spare:]

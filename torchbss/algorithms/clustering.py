@@ -12,12 +12,14 @@ from torchbss.core.channels import MAX_SOURCES
 from torchbss.core.devices import gradients
 from torchbss.core.options import choose, optional_count, whole_number
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import fused
+from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import SILENCE
 from torchbss.parts.nmf import scrambled
 from torchbss.parts.noise import noise_floor, noise_share
 from torchbss.parts.permutation import CorrelationRepair
-from torchbss.parts.smoothing import band_means, spread
-from torchbss.parts.whitening import WhiteMixture, channel_power, whiten
+from torchbss.parts.smoothing import bands_along, spread
+from torchbss.parts.whitening import WhiteMixture, channel_power, whiten_for_clustering
 
 RETIE_EVERY = 3  # iterations
 LEAST_SHARE = 0.01  # of a source in a frame, so that it can come back
@@ -77,7 +79,7 @@ class CACGMM(SpectralSeparator):
         activity: Any = None,
         noise: Any = None,
     ) -> Solution:
-        mixture, (batch, channels, bins, frames) = whiten(X, lengths), X.shape
+        mixture, (batch, channels, bins, frames) = whiten_for_clustering(X, lengths), X.shape
         is_guided, mask = masks is not None or activity is not None, mixture.mask
         masks = None if masks is None else per_item(masks, X, batch_shape, 3, "masks").to(mask)
         activity = None if activity is None else per_item(activity, X, batch_shape, 2, "activity").to(mask)[:, :, None]
@@ -93,36 +95,32 @@ class CACGMM(SpectralSeparator):
             masks = masks / (masks.sum(1, keepdim=True) + SILENCE)
         activity = mask.expand(-1, count, -1, -1) if activity is None else mixture.trimmed(activity)
         masks = mixture.trimmed(masks).expand(batch, -1, bins, -1)
-        heard = ops.demix(
-            row := mixture.reference_row(whole_number("reference", self.reference, 0, channels - 1)), mixture.signal
-        )
+        row = mixture.reference_row(whole_number("reference", self.reference, 0, channels - 1))
         if self.noise:
             noise = _by_level(mixture) if noise is None else per_item(noise, X, batch_shape, 3, "noise").to(mask)
-            above = 0.999 - 0.998 * mixture.trimmed(noise, 1)
-            noise = 1 - above * activity.amax(1, keepdim=True)
-            masks, activity = torch.cat([masks * (1 - noise), noise], 1), torch.cat([activity * above, noise], 1)
+            masks, activity = _with_noise(masks, activity, mixture.trimmed(noise, 1))
+            activity = activity.mT
         masks, covariances = self._fit(mixture, masks, activity, count)
         if self.permutation is not None and count > 1 and not is_guided:
             masks = self._aligned(mixture, masks, covariances, count)
-        reference = row @ mixture.whitener
+        reference = mixture.for_microphones(row)
         return Solution(
-            masks[:, :count] * heard, masks=masks, apply=lambda other: masks[:, :count] * ops.demix(reference, other)
+            _masked(masks[:, :count].mT, row, mixture.frame_major).mT,
+            masks=masks,
+            apply=lambda other: masks[:, :count] * ops.demix(reference, other),
         )
 
     def _fit(self, mixture: WhiteMixture, masks: Tensor, activity: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        V = ops.covariance(mixture.signal, masks / (channel_power(mixture.signal) + SILENCE))
+        V = ops.covariance(mixture.signal, _per_power(masks, mixture.signal))
         signal, activity = mixture.frame_major, activity.mT.contiguous()
         if self.tied_bins is None:
             masks, V, _ = ops.cluster(signal, V, (masks * mixture.mask).sum(-1).mT, activity, self.n_iter)
-            return masks.mT.contiguous(), V
+            return masks.mT, V
         masks, counts = masks.mT, torch.ones_like(V[..., 0, 0].real)
         for done in range(0, self.n_iter, RETIE_EVERY):
-            shares = band_means(activity[:, :count] * masks[:, :count], self.tied_bins)
-            shares = shares / (shares.sum(1, keepdim=True) + SILENCE) + LEAST_SHARE
-            shares = pad(shares, (0, 0, 0, 0, 0, masks.shape[1] - count), value=1)  # the noise is not tied
-            tied = activity * spread(shares, self.tied_bins, V.shape[1])
+            tied = _tied(activity, masks[:, :count], self.tied_bins, V.shape[2] - count)
             masks, V, _ = ops.cluster(signal, V, counts, tied, min(RETIE_EVERY, self.n_iter - done))
-        return masks.mT.contiguous(), V
+        return masks.mT, V
 
     def _aligned(self, mixture: WhiteMixture, masks: Tensor, covariances: Tensor, count: int) -> Tensor:
         assert self.permutation is not None
@@ -130,6 +128,33 @@ class CACGMM(SpectralSeparator):
             mixing = mixture.at_microphones(covariances[:, :, :count])[..., 0].mT
             order = self.permutation((masks[:, :count] + 1e-3) * mixture.mask, mixing, mixture.mask)
         return torch.cat([masks.take_along_dim(order.mT[..., None], 1), masks[:, count:]], 1)
+
+
+@fused
+def _with_noise(masks: Tensor, activity: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """The masks and the frame-major activity with the noise's class after them."""
+    above = 0.999 - 0.998 * noise
+    noise = 1 - above * activity.amax(1, keepdim=True)
+    return torch.cat([masks * (1 - noise), noise], 1), torch.cat([activity * above, noise], 1).mT
+
+
+@fused
+def _per_power(masks: Tensor, X: Tensor) -> Tensor:
+    return masks / (abs2(X).mean(1, keepdim=True) + SILENCE)
+
+
+@fused
+def _tied(activity: Tensor, masks: Tensor, width: int, n_untied: int) -> Tensor:
+    """Frame-major activity, times each source's share of the neighbouring bins. The noise is not tied."""
+    shares = bands_along(activity[:, : masks.shape[1]] * masks, width, -1)
+    shares = pad(shares / (shares.sum(1, keepdim=True) + SILENCE) + LEAST_SHARE, (0, 0, 0, 0, 0, n_untied), value=1)
+    return activity * spread(shares.contiguous(), width, masks.shape[3])
+
+
+@fused
+def _masked(masks: Tensor, row: Tensor, signal: Tensor) -> Tensor:
+    """Of the reference channel, all frame-major."""
+    return masks * (row.permute(0, 3, 2, 1).contiguous() * signal).sum(1, keepdim=True)
 
 
 def _by_level(mixture: WhiteMixture) -> Tensor:

@@ -14,7 +14,7 @@ from torchbss.core.precision import full_precision
 from torchbss.kernels import ops
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
-from torchbss.parts.scaling import projection_back
+from torchbss.parts.scaling import reference_gains
 from torchbss.parts.whitening import WhiteMixture, channel_power, frame_mask, whiten
 
 FILTER_PRICE = 1e-5
@@ -143,5 +143,5 @@ class TISS(SpectralSeparator):
             step, state = self.model.normalise(step, state, mask)
             Y = ops.steer_from_past(step, Y, mixture.signal, weights, self.taps, self.delay)
             W = step @ W
-        gains = projection_back(W, reference)[:, :, :n_sources]
+        gains = reference_gains(ops.inverse(W), reference)[:, :, :n_sources]
         return Solution(gains.transpose(1, 2) * Y[:, :n_sources] * mask, gains * W[:, :, :n_sources] @ mixture.whitener)

@@ -11,7 +11,7 @@ from torchbss.algorithms.iteration import Iteration
 from torchbss.core.batches import cached_items, in_pieces, joined
 from torchbss.core.devices import gradients, records_graph
 from torchbss.parts.damping import Damping
-from torchbss.parts.models import State
+from torchbss.parts.models import SourceModel, State
 
 NORMALISE_EVERY = 10  # iterations; a free scale drifts slowly, and pinning it costs as much as a pass
 
@@ -64,10 +64,11 @@ class Executor:
 
 
 def _untracked(iteration: Iteration, W: Tensor, state: State, done: int, stop: int) -> tuple[Tensor, State]:
-    if iteration.is_fused and stop > done:
-        return iteration(W, state, stop - done)
-    for index in range(done, stop):
-        W, state = _normalised(iteration, *iteration(W, state), index)
+    is_pinned = type(iteration.model).normalise is not SourceModel.normalise
+    while done < stop:
+        count = min(stop - done, -done % NORMALISE_EVERY + 1) if is_pinned else stop - done
+        done += count
+        W, state = _normalised(iteration, *iteration.repeated(W, state, count), done - 1)
     return W, state
 
 

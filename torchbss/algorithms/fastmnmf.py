@@ -59,10 +59,10 @@ class FastMNMF2(DemixingLoop):
 
     def _outputs(self, iteration: Iteration, W: Tensor, state: State) -> Solution:
         mixture, (basis, activations, gains) = iteration.mixture, state
-        rows = SCALINGS[self.scaling](W, mixture.reference_row(self.reference)) * W
+        rows = SCALINGS[self.scaling](W, mixture.reference_row(self.reference))
 
         def filtered(rows: Tensor, X: Tensor) -> Tensor:
             return wiener_filter(ops.demix(rows, X), basis @ activations, gains, FLOOR**2)[:, : self.n_sources]
 
-        apply = partial(filtered, rows @ mixture.whitener)
-        return Solution(filtered(rows, mixture.signal), W @ mixture.whitener, apply=apply)
+        apply = partial(filtered, mixture.for_microphones(rows))
+        return Solution(filtered(rows, mixture.signal), mixture.for_microphones(W), apply=apply)

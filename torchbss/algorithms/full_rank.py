@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss.algorithms.base import Solution, SpectralSeparator
 from torchbss.algorithms.clustering import CACGMM
@@ -13,13 +14,13 @@ from torchbss.core.channels import MAX_SOURCES
 from torchbss.core.devices import is_surely_zero
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import fused
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.covariance_priors import SectorCovariances
 from torchbss.parts.noise import noise_floor
 from torchbss.parts.priors import BeamformerPrior, SectorGaussians
-from torchbss.parts.smoothing import with_neighbours
-from torchbss.parts.whitening import WhiteMixture, whiten
+from torchbss.parts.whitening import WhiteMixture, whiten_for_clustering
 
 LOADING = 1e-4  # of a white signal's covariance
 LEAKAGE, LEAST_VARIANCE = 3e-3, 1e-4  # of a source's mean power: at the start, and later
@@ -82,7 +83,7 @@ class FullRank(SpectralSeparator):
         covariances: Any = None,
         moving: Any = None,
     ) -> Solution:
-        mixture, sectors, count = whiten(X, lengths), None, self.n_sources
+        mixture, sectors, count = whiten_for_clustering(X, lengths), None, self.n_sources
         if guide is not None:
             guide = per_item(guide, X, batch_shape, 3, "guide").to(X.dtype)
             if guide.shape[1:] != (count := count or guide.shape[1], *X.shape[2:]):
@@ -101,7 +102,7 @@ class FullRank(SpectralSeparator):
         R, variances = self._fit(mixture, R, variances, covariances, sectors)
         moving = None if moving is None else per_item(moving, X, batch_shape, 0, "moving").to(mixture.mask)
         if moving is None or is_surely_zero(moving):
-            wiener = _wiener_filter(R, variances, row, X.shape[3])
+            wiener = _wiener_filter(R, variances, _through(row, R), X.shape[3])
         else:
             wiener = self._following(mixture, R, variances, row, moving)
         return Solution(
@@ -152,39 +153,67 @@ class FullRank(SpectralSeparator):
 
         for _ in range(self.n_iter):
             R = towards_prior(R)
-            ratios, A, B = ops.gaussian_statistics(mixture.frame_major, R, variances, variances.shape[2])
-            R, variances = _stepped(R, A, B), ops.pooled_variances(variances, ratios, mixture.mask, LEAST_VARIANCE)
+            variances, A, B = ops.gaussian_statistics(mixture.frame_major, R, variances, variances.shape[2])
+            R, variances = _stepped(R, A, B), ops.pooled_variances(variances, mixture.mask, LEAST_VARIANCE)
         return towards_prior(R), variances
 
     def _following(self, mixture: WhiteMixture, R: Tensor, variances: Tensor, row: Tensor, moving: Tensor) -> Callable:
         """The Wiener filter after two more steps on ``R``, which each block takes on the frames in and around it."""
         batch, blocks = len(R), -(-variances.shape[2] // self.block)
-        R, row, moving = (part[:, None].expand(-1, blocks, *part.shape[1:]).flatten(0, 1) for part in (R, row, moving))
-        nearby = with_neighbours(torch.eye(blocks, dtype=moving.dtype, device=R.device), 1, NEIGHBOURS)
-        shares = nearby + WHOLE * (self.block / mixture.frames).clamp(max=1)[:, None, None]
+        stepped = R[:, None].expand(-1, blocks, -1, -1, -1, -1).flatten(0, 1)
         for _ in range(2):
-            sums = ops.gaussian_statistics(mixture.frame_major, R, variances, self.block)[1:]
-            A, B = (shares @ torch.view_as_real(each).view(batch, blocks, -1) for each in sums)
-            stepped = _stepped(R, *(torch.view_as_complex(each.view(*R.shape, 2)) for each in (A, B)))
-            R = R.lerp(stepped, moving[:, None, None, None, None].to(R.dtype))
-        return _wiener_filter(R, variances, row, self.block)
+            sums = ops.gaussian_statistics(mixture.frame_major, stepped, variances, self.block)[1:]
+            A, B = (_with_other_blocks(each.view(batch, blocks, -1), mixture.frames, self.block) for each in sums)
+            stepped = _stepped(stepped, A.view(stepped.shape), B.view(stepped.shape))
+        R, rows = (part.flatten(0, 1) for part in _if_moving(stepped.unflatten(0, (batch, -1)), R, row, moving))
+        return _wiener_filter(R, variances, rows, self.block)
 
 
 def _start(mixture: WhiteMixture, guide: Tensor, row: Tensor) -> tuple[Tensor, Tensor]:
     """Covariances under the guide's squared masks, and its power as frame-major variances. What it leaves is noise."""
-    gains, mask = abs2(row.detach()).sum(-1, keepdim=True).rsqrt(), mixture.mask  # to a mean power of one in each bin
-    heard = ops.demix(row * gains, mixture.signal)
-    floors = FIRST_NOISE * noise_floor(ops.squared(heard), mask)
-    shares, variances = ops.guide_shares(guide, heard, gains.transpose(1, 2), floors, mask)
-    R = ops.covariance(mixture.signal, shares) / mixture.frames[:, None, None, None, None]
-    return R.add(identity_like(R), alpha=LOADING), ops.pooled_variances(variances.mT.contiguous(), None, mask, LEAKAGE)
+    (gains, heard, power), mask = _heard(row, mixture.signal), mixture.mask
+    shares, variances = ops.guide_shares(guide, heard, gains, FIRST_NOISE * noise_floor(power, mask), mask)
+    R = _loaded_mean(ops.covariance(mixture.signal, shares), mixture.frames)
+    return R, ops.pooled_variances(variances, mask, LEAKAGE)
+
+
+@fused
+def _heard(row: Tensor, signal: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The gains ``(B, 1, F, 1)`` that bring the reference to a mean power of one in each bin; it, and its power."""
+    gains = abs2(row.detach()).sum(-1, keepdim=True).rsqrt()
+    heard = ((row * gains).contiguous() @ signal.transpose(1, 2)).transpose(1, 2)
+    return gains.transpose(1, 2), heard, abs2(heard)
+
+
+@fused
+def _loaded_mean(sums: Tensor, frames: Tensor) -> Tensor:
+    return sums / frames[:, None, None, None, None] + LOADING * identity_like(sums)
+
+
+@fused
+def _with_other_blocks(sums: Tensor, frames: Tensor, block: int) -> Tensor:
+    """``(B, block, any)``: each block's sums with shares of its neighbours' and of all."""
+    nearby = pad(sums, (0, 0, 1, 0))[:, :-1] + pad(sums, (0, 0, 0, 1))[:, 1:]
+    return sums + NEIGHBOURS * nearby + WHOLE * (block / frames).clamp(max=1)[:, None, None] * sums.sum(1, keepdim=True)
+
+
+@fused
+def _through(row: Tensor, R: Tensor) -> Tensor:
+    """That row of each source's covariance."""
+    return (row[..., None] * R[..., :-1, :, :]).sum(-2)
+
+
+@fused
+def _if_moving(stepped: Tensor, R: Tensor, row: Tensor, moving: Tensor) -> tuple[Tensor, Tensor]:
+    """Each block's covariances and their rows, ``(B, block, F, ...)``."""
+    R = torch.where(moving[:, None, None, None, None, None] > 0, stepped, R[:, None]).contiguous()
+    return R, _through(row[:, None], R)
 
 
 def _stepped(R: Tensor, A: Tensor, B: Tensor) -> Tensor:
     return ops.covariance_step(R, A, B, LOADING / 10)
 
 
-def _wiener_filter(R: Tensor, variances: Tensor, row: Tensor, block: int) -> Callable[[Tensor], Tensor]:
+def _wiener_filter(R: Tensor, variances: Tensor, rows: Tensor, block: int) -> Callable[[Tensor], Tensor]:
     """From a white frame-major signal to the sources, ``(B, N, F, T)``."""
-    rows = (row[..., None] * R[:, :, :-1]).sum(-2)
     return lambda signal: ops.gaussian_filter(signal, R, variances, rows, block).mT

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops, reference
+from torchbss.kernels.fusion import fused
 from torchbss.kernels.reference import FLOOR
 from torchbss.kernels.rules import RULES, UpdateRule, abs2
 from torchbss.parts.models import SourceModel, State, mean_over_frames
@@ -35,8 +36,23 @@ class Iteration:
     @property
     def is_fused(self) -> bool:
         """Whether the kernels can find the weights themselves, and so run many iterations in one call."""
-        is_square = self.n_rows == self.mixture.signal.shape[1]
-        return bool(self.model.contrast and self.rule.kernel) and not self.model.across_bins and is_square
+        return bool(self.model.contrast) and not self.model.across_bins and self._suits_kernels
+
+    @property
+    def _suits_kernels(self) -> bool:
+        return bool(self.rule.kernel) and self.n_rows == self.mixture.signal.shape[1]
+
+    def repeated(self, W: Tensor, state: State, count: int) -> tuple[Tensor, State]:
+        """``count`` iterations that record no graph, in as few calls as the parts allow."""
+        if self.is_fused:
+            return self(W, state, count)
+        if self.model.has_kernel and self._suits_kernels and self.posterior is None:
+            return self.model.iterated(
+                self.mixture, W, state, self.steps, self._counted_bins, str(self.rule.kernel), count
+            )
+        for _ in range(count):
+            W, state = self(W, state)
+        return W, state
 
     def __call__(self, W: Tensor, state: State, count: int = 1) -> tuple[Tensor, State]:
         """The next ``W`` and state. Only if it :attr:`is_fused` may ``count`` ask for more than one iteration."""
@@ -53,11 +69,9 @@ class Iteration:
         """A demixing matrix near rough sources ``(B, n_rows, F, T)``, fitted to the weights of those sources."""
         mixture, guide = self.mixture, self.mixture.trimmed(guide.to(self.mixture.signal.dtype))
         # A row past the mixture's rank starts on a dead channel, which it would otherwise leave to a talker's row.
-        is_used, power = mixture.within_rank(self.n_rows), ops.squared(guide)
-        level = mean_over_frames(power, mixture.mask) * is_used
-        gains = is_used * (level + FLOOR**2 * level.mean((1, 2), keepdim=True) + FLOOR**4).rsqrt()
-        rows = ops.correlate(guide, mixture.signal) * (gains.transpose(1, 2) / mixture.frames.view(-1, 1, 1, 1))
-        W, power = completed(rows, mixture, least=1), power * gains.square()
+        is_used, cross = mixture.within_rank(self.n_rows), ops.correlate(guide, mixture.signal)
+        power, rows = _at_unit_power(ops.squared(guide), cross, is_used, mixture.mask)
+        W = completed(rows, mixture, least=1)
         weights, state = self.model(power.mean(2, True) if self.model.across_bins else power, state, mixture.mask)
         return self._update(W, weights, None, RULES["iss"], 3), state
 
@@ -89,6 +103,12 @@ class Iteration:
         rows, bins = W[:, :, : self.n_rows], self._counted_bins
         if not self.model.across_bins:
             return ops.power(rows, self.mixture.signal, False)
-        if bins < W.shape[1]:
-            rows = pad(rows[:, :bins], (0, 0, 0, 0, 0, W.shape[1] - bins))
-        return ops.power(rows, self.mixture.signal, True) / bins
+        return reference.pooled_power(ops.power, rows, self.mixture.signal, bins)
+
+
+@fused
+def _at_unit_power(power: Tensor, cross: Tensor, is_used: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Rough sources' power, and the rows that come nearest to them, from their sums ``cross`` with the signal."""
+    level = mean_over_frames(power, mask) * is_used
+    gains = (is_used * (level + FLOOR**2 * level.mean(2, True).mean(1, True) + FLOOR**4).rsqrt()).contiguous()
+    return power * gains.square(), cross * (gains.transpose(1, 2) / mask.sum(-1, keepdim=True))

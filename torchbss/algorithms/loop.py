@@ -217,8 +217,8 @@ class DemixingLoop(SpectralSeparator):
 
     def _outputs(self, iteration: Iteration, W: Tensor, state: State) -> Solution:
         mixture, posterior = iteration.mixture, iteration.posterior
-        rows = (SCALINGS[self.scaling](W, mixture.reference_row(self.reference)) * W)[:, :, : iteration.n_rows]
-        filters = rows @ mixture.whitener
+        rows = SCALINGS[self.scaling](W, mixture.reference_row(self.reference))[:, :, : iteration.n_rows]
+        filters = mixture.for_microphones(rows)
         solution = Solution(ops.demix(rows, mixture.signal), filters, apply=partial(ops.demix, filters))
         if posterior is None:
             return solution

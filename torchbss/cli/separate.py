@@ -23,7 +23,8 @@ from torchbss.cli.results import Results
 from torchbss.cli.survey import Survey
 from torchbss.cli.turn_files import file_labels, write_segments
 from torchbss.core.channels import MAX_CHANNELS
-from torchbss.core.devices import choose_device, keep_freed_memory
+from torchbss.core.devices import choose_device
+from torchbss.core.memory import keep_freed_memory
 from torchbss.core.options import whole_number
 from torchbss.core.rttm import read_rttm, rttm_text
 from torchbss.core.turns import speaking_times

@@ -57,7 +57,7 @@ def channel_picker(x: Tensor, reference: int) -> Callable[[Tensor], Tensor]:
 
 def live_reference(live: Tensor, reference: int) -> Tensor:
     """The channel ``reference`` or, if that is dead, the next live one: ``(...)`` from booleans ``(..., channel)``."""
-    return (live.roll(-reference, -1).byte().argmax(-1) + reference) % live.shape[-1]
+    return (live.roll(-reference, -1).long().argmax(-1) + reference) % live.shape[-1]
 
 
 def unusable_channels(x: Any) -> dict[int, str]:

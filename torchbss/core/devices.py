@@ -1,7 +1,5 @@
 """Where, and in which mode of torch, a computation runs."""
 
-import ctypes
-import platform
 from contextlib import AbstractContextManager, nullcontext
 from itertools import repeat
 from typing import Any
@@ -32,11 +30,3 @@ def gradients(enabled: bool) -> AbstractContextManager:
 def is_surely_zero(values: Tensor) -> bool:
     """Whether work that ``values`` switch on can be skipped. They are read only where that is free: on a CPU."""
     return type(values) is Tensor and values.is_cpu and not torch.compiler.is_compiling() and not values.any()
-
-
-def keep_freed_memory() -> None:
-    """For a process of our own: glibc would hand each large tensor back, and then fault its pages in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        for setting, size in ((trim_threshold, 2**28), (mmap_threshold, 2**25)):
-            ctypes.CDLL(None).mallopt(setting, size)

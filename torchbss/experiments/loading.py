@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torchbss.core.devices import keep_freed_memory
+from torchbss.core.memory import keep_freed_memory
 
 # What Submitit listens to for a time limit or preemption: the first of these in old versions.
 REQUEUE_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]

@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 import torchbss
-from torchbss.core.devices import choose_device, keep_freed_memory
+from torchbss.core.devices import choose_device
+from torchbss.core.memory import keep_freed_memory
 from torchbss.experiments import training_checkpoints as checkpoints
 from torchbss.experiments.files import atomic
 from torchbss.experiments.loading import prepared

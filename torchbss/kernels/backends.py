@@ -69,14 +69,17 @@ def _guarded(name: str, specification: Primitive, device: torch.device, *inputs:
 
 
 def _kernel(name: str, specification: Primitive, device: torch.device) -> Primitive:
-    kernel = getattr(_load(name), specification.__name__, specification)
+    if hasattr(specification, "is_fused"):
+        kernel = getattr(_load(name), "generated", lambda function: function)(specification)
+    else:
+        kernel = getattr(_load(name), specification.__name__, specification)
     # A GPU's machine code is made by a compiler and for a card that the tests may never have met.
     is_doubted = kernel is not specification and (device.type == "cuda" or _compares_all)
     return partial(_compared_first, kernel, specification) if is_doubted else kernel
 
 
 def _compared_first(kernel: Primitive, specification: Primitive, *inputs: Any) -> Any:
-    name = specification.__name__
+    name = comparison.name_of(specification)
     key = comparison.variant(name, inputs)
     # A comparison reads the device, which the recording of a CUDA graph forbids.
     if key not in _errors and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):

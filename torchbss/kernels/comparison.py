@@ -70,6 +70,9 @@ ARGUMENTS = {
     "map_update": "noise:BMFT rows:BFMM rows:BFMM gaussians_by_bin:BNSKMF noise:BGC mask:GCS frames:B step:B "
     "contrast rule exponent rounds",
     "nmf": "positive:BMFL positive:BNFK positive:BNKL positive:BNM tail wanted",
+    "pooled_update": "noise:BMFT rows:BFMM frames:B step:B count contrast rule exponent rounds",
+    "factored_update": "noise:BMFT rows:BFMM positive:BNFK positive:BNKT positive:BNM mask:B11T frames:B step:B "
+    "tail rule exponent rounds",
     "loaded_inverse": "hermitian:BFNMM loading floor",
     "cluster": "noise:BMLF hermitian:BFNMM positive:BFN positive:BNLF rounds",
     "gaussian_statistics": "noise:BMLF hermitian:BFNMM positive:BNLF block",
@@ -83,9 +86,9 @@ ARGUMENTS = {
     "overlap_add": "noise:BF* noise:* size samples",
     "squared": "noise:FL",
     "band_means": "positive:FL width reach",
-    "pooled_variances": "positive:BNFL positive:BNFL mask:B11F least",
+    "pooled_variances": "positive:BNFL mask:B11F least",
     "guide_shares": "noise:BNFL noise:B1FL positive:B1F1 positive:B1F1 mask:B11L",
-    "quiet_level": "positive:B1FL positive:B11L mask:B11L",
+    "quiet_level": "positive:B1FL mask:B11L",
     "band_levels": "positive:BNFL mask:B11L pool leakage",
     "band_weights": "positive:BNFL pool bins",
     "activity": "positive:BNFL mask:B11L",
@@ -95,6 +98,13 @@ ARGUMENTS = {
     "steer_from_past": "rows:BFMM noise:BMFL noise:BMFL positive:BMFL taps size",
     "steer_from_past_backward": "noise:BMFL noise:BMFL positive:BMFL noise:BMFL taps size",
 }
+
+
+def name_of(specification: Callable) -> str:
+    """A fused function's includes its module's."""
+    own = specification.__name__
+    is_listed = own in ARGUMENTS or not hasattr(specification, "is_fused")
+    return own if is_listed else f"{specification.__module__.rpartition('.')[2]}_{own.strip('_')}"
 
 
 def _described(name: str, inputs: tuple) -> list[tuple[Any, str, str]]:
@@ -147,7 +157,7 @@ def error(kernel: Callable[..., Any], specification: Callable[..., Any], inputs:
     """The kernel's largest error in any result, as a multiple of what rounding may cause. NaN counts as infinite."""
     generator, device = torch.Generator().manual_seed(0), next(x for x in inputs if isinstance(x, Tensor)).device
     small: list[Any] = []
-    for described in _described(specification.__name__, inputs):
+    for described in _described(name_of(specification), inputs):
         small.append(_small(*described, small, generator))
     expected = specification(*small)
     found = kernel(*(value.to(device) if isinstance(value, Tensor) else value for value in small))

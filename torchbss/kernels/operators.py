@@ -1,7 +1,7 @@
 """The one piece of autograd plumbing: makes a specification a ``torch.ops.torchbss`` operator for all back ends."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,9 +11,11 @@ from torch.autograd import forward_ad
 from torchbss.core.devices import records_graph
 from torchbss.core.precision import full_precision
 from torchbss.kernels.backends import Primitive, implementation
+from torchbss.kernels.comparison import name_of
 
 Gradients = tuple[Tensor | None, ...]
 PRECISIONS = {torch.float32, torch.float64, torch.complex64, torch.complex128}  # that have kernels
+SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", float: "float", bool: "bool", str: "str"}
 
 
 def operator(
@@ -62,6 +64,31 @@ def operator(
             return _contiguous(specification(*inputs))
         is_watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or records_graph(*inputs)
         return run(*inputs) if type(first) is Tensor and not (first.is_meta or is_watched) else registered(*inputs)
+
+    return call
+
+
+def primitive(function: Primitive) -> Primitive:
+    """A fused function, which is never differentiated. It is registered only when a dispatch mode is to see it."""
+
+    def run(*inputs: Any) -> Any:
+        return implementation(function, _first_tensor(inputs).device)(*inputs)
+
+    @cache
+    def registered() -> Primitive:
+        kinds = dict(function.__annotations__)
+        results = "Tensor" if kinds.pop("return") is Tensor else "Tensor[]"
+        schema = f"({', '.join(f'{SCHEMA_TYPES[kind]} {name}' for name, kind in kinds.items())}) -> {results}"
+        torch.library.define(qualified := f"torchbss::{name_of(function)}", schema)
+        torch.library.impl(qualified, "default", run)
+        torch.library.register_fake(qualified, function)
+        return getattr(torch.ops.torchbss, name_of(function)).default
+
+    def call(*inputs: Any) -> Any:
+        if any(type(own) is not Tensor and isinstance(own, Tensor) for own in inputs) or _is_transformed():
+            return function(*inputs)
+        is_watched = torch._C._len_torch_dispatch_stack() or _first_tensor(inputs).is_meta
+        return registered()(*inputs) if is_watched else run(*inputs)
 
     return call
 

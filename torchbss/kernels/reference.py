@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss.kernels.rules import RULES, TINY, abs2, iss
 
 FLOOR = 1e-6  # of a power whose mean is near one
+SMALLEST = 1e-8  # a factor that reached zero would stay there, and slow the arithmetic on its way
 CONTRASTS = {"laplace": lambda P: (P + FLOOR).rsqrt(), "cubic": lambda P: P}
 
 
@@ -81,6 +83,36 @@ def iterate(power: Callable, covariance: Callable, *inputs: Any) -> Tensor:
     for _ in range(n_iter):
         now = CONTRASTS[contrast](power(W, X, False)) if weights is None else weights
         W = rule(W, covariance(X, now) / frames[:, None, None, None, None], prior, step, exponent)
+    return W
+
+
+def pooled_power(power: Callable, W: Tensor, X: Tensor, bins: int) -> Tensor:
+    """The mean of ``power`` over the lowest ``bins``, ``(B, N, 1, T)``."""
+    return power(W if bins == W.shape[1] else pad(W[:, :bins], (0, 0, 0, 0, 0, W.shape[1] - bins)), X, True) / bins
+
+
+def pooled_update(
+    X: Tensor,
+    W: Tensor,
+    frames: Tensor,
+    step: Tensor,
+    bins: int,
+    contrast: str,
+    rule: str,
+    exponent: float,
+    n_iter: int,
+) -> Tensor:
+    """``n_iter`` times an :func:`update` whose weights are ``CONTRASTS[contrast]`` of the :func:`pooled_power`."""
+    return iterate_pooled(power, update, X, W, frames, step, bins, contrast, rule, exponent, n_iter)
+
+
+def iterate_pooled(power: Callable, update: Callable, *inputs: Any) -> Tensor:
+    """:func:`pooled_update` from the given parts."""
+    X, W, frames, step, bins, contrast, rule, exponent, n_iter = inputs
+    for _ in range(n_iter):
+        W = update(
+            X, W, CONTRASTS[contrast](pooled_power(power, W, X, bins)), frames, None, step, "", rule, exponent, 1
+        )
     return W
 
 
@@ -218,3 +250,46 @@ def nmf(P: Tensor, basis: Tensor, activations: Tensor, gains: Tensor | None, tai
 def ratio(sums: Tensor) -> Tensor:
     """``sums[0] / sums[1]``, and one where nothing was summed."""
     return torch.div(*(sums + FLOOR**2).unbind())
+
+
+def fit_factors(nmf: Callable, P: Tensor, factors: tuple[Tensor, ...], mask: Tensor, tail: float) -> tuple[Tensor, ...]:
+    """One multiplicative update of the basis, the activations and any gains in turn."""
+    found: list = [*factors, None][:3]
+    for i, name in enumerate(("basis", "activations", "gains")[: len(factors)]):
+        factor = found[i] * nmf(P, *found, tail, name).sqrt()
+        found[i] = factor.add_(mask, alpha=SMALLEST) if name == "activations" else factor.add_(SMALLEST)
+    return tuple(found[: len(factors)])
+
+
+def factored_update(
+    X: Tensor,
+    W: Tensor,
+    basis: Tensor,
+    activations: Tensor,
+    gains: Tensor | None,
+    mask: Tensor,
+    frames: Tensor,
+    step: Tensor,
+    tail: float,
+    rule: str,
+    exponent: float,
+    n_iter: int,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """``n_iter`` times :func:`fit_factors` and an :func:`update` with their weights: the new ``W`` and factors.
+
+    Gains that were None come back empty.
+    """
+    inputs = X, W, basis, activations, gains, mask, frames, step, tail, rule, exponent, n_iter
+    return iterate_factored(power, nmf, update, *inputs)
+
+
+def iterate_factored(
+    power: Callable, nmf: Callable, update: Callable, *inputs: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """:func:`factored_update` from the given parts."""
+    X, W, *given, mask, frames, step, tail, rule, exponent, n_iter = inputs
+    factors = tuple(factor for factor in given if factor is not None)
+    for _ in range(n_iter):
+        factors = fit_factors(nmf, P := power(W, X, False), factors, mask, tail)
+        W = update(X, W, nmf(P, *(*factors, None)[:3], tail, "weights"), frames, None, step, "", rule, exponent, 1)
+    return W, factors[0], factors[1], factors[2] if len(factors) > 2 else mask.new_empty(len(X), 0, 0)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import reference
+from torchbss.kernels.fusion import arange
 
 ANGULAR_LOADING, GAUSSIAN_LOADING = 1e-5, 1e-6
 SILENCE = 1e-9  # a point's power, for a white signal
@@ -19,7 +20,8 @@ LEAST_ODDS, LEAST_COUNT = 1e-12, 1e-3
 
 
 def identity_like(matrices: Tensor) -> Tensor:
-    return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+    places = arange(matrices.shape[-1], matrices)
+    return (places == places[:, None]).to(matrices.dtype)
 
 
 def trace(matrices: Tensor) -> Tensor:
@@ -98,9 +100,9 @@ def _times(matrices: Tensor, X: Tensor) -> Tensor:
 def gaussian_statistics(X: Tensor, R: Tensor, variances: Tensor, block: int) -> tuple[Tensor, Tensor, Tensor]:
     """What a step on ``x ~ N(0, C)``, ``C = sum_n variances_n R_n``, needs. With ``z = C^-1 x`` these are
 
-        z^H R_n z / tr(C^-1 R_n),   A_n = sum_t variances_n z z^H,   B_n = sum_t variances_n C^-1
+        variances_n sqrt(z^H R_n z / tr(C^-1 R_n)),   A_n = sum_t variances_n z z^H,   B_n = sum_t variances_n C^-1
 
-    At a maximum of the likelihood the first, ``(B, N, T, F)`` like ``variances``, is one, and ``A_n = B_n``. ``R``
+    At a maximum of the likelihood the first, ``(B, N, T, F)``, equals ``variances``, and ``A_n = B_n``. ``R``
     holds for ``block`` frames, so its first axis, and that of the sums, counts each item's blocks in turn.
     """
     return gaussian_statistics_on(reference, X, R, variances, block)
@@ -113,7 +115,11 @@ def gaussian_statistics_on(parts: Any, X: Tensor, R: Tensor, variances: Tensor, 
     sizes = torch.einsum("bftijr,bfnijr->bntf", pairs, torch.view_as_real(R))
     B = torch.view_as_complex(torch.einsum("bntf,bftijr->bfnijr", variances, pairs).contiguous())
     ratios = parts.quadratic(R, Z, False).mT.abs() / (sizes.abs() + SILENCE)
-    return from_blocks(ratios, batch, frames, -2), parts.covariance(Z, variances.mT.contiguous()), B
+    return (
+        from_blocks(variances * (ratios + SILENCE).sqrt(), batch, frames, -2),
+        parts.covariance(Z, variances.mT.contiguous()),
+        B,
+    )
 
 
 def gaussian_filter(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor, block: int) -> Tensor:

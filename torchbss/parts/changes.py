@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels.rules import abs2
-from torchbss.parts.symptoms import FEWEST_FRAMES, LONG, TINY, Symptoms, echoes, median
+from torchbss.parts.level_symptoms import LONG, TINY, median
+from torchbss.parts.pair_symptoms import FEWEST_FRAMES, echoes
+from torchbss.parts.symptoms import Symptoms
 
 SAME_GAIN, SAME_DELAY = 0.15, 0.1  # dB; samples
 SAME_TALKERS = 0.55
@@ -67,7 +69,7 @@ def find_change(symptoms: Symptoms) -> Correction | None:
         channel, window = divmod(int(evidence.argmax()), evidence.shape[1])
         if evidence[channel, window] <= 1:
             return None
-        live, changed = symptoms.paired[0].sum(-1) >= 2 * FEWEST_FRAMES, evidence[:, window] > 0.6
+        live, changed = symptoms.long.paired[0].sum(-1) >= 2 * FEWEST_FRAMES, evidence[:, window] > 0.6
         if is_slight:  # it shows in every channel, and the one that changed explains it best
             channel = int((sizes[:, window].nan_to_num().square() * symptoms.gains[1][0].sum(-1)).argmax())
             changed = torch.arange(len(live)) == channel
@@ -77,8 +79,8 @@ def find_change(symptoms: Symptoms) -> Correction | None:
 
     if is_slight and channel == symptoms.anchor:
         symptoms = replace(symptoms, anchor=int((live & ~changed).byte().argmax()))
-    paired, inside = symptoms.paired[0, channel], symptoms.windows[0, channel, window]
-    ratios, size = (symptoms.gains[0] if is_slight else symptoms.ratios)[0, channel], float(sizes[channel, window])
+    paired, inside = symptoms.long.paired[0, channel], symptoms.long.windows[0, channel, window]
+    ratios, size = (symptoms.gains[0] if is_slight else symptoms.long.ratios)[0, channel], float(sizes[channel, window])
     if is_slip:
         phases = symptoms.phases[0, channel]
         template = torch.fft.rfft(echoes(phases[paired & ~inside].sum(0)))
@@ -105,7 +107,7 @@ def find_change(symptoms: Symptoms) -> Correction | None:
     gain = float(median(ratios, paired & ~inside) - median(ratios, paired & inside))
     stop = symptoms.x.shape[-1] if from_start or to_end else last * frame
     rough = Correction((channel,), first * frame, stop, gain, round(advance))
-    steady = (live & ~changed & (symptoms.sounding[0, :, paired].float().mean(-1) > 0.9)).nonzero()[:, 0].tolist()
+    steady = (live & ~changed & (symptoms.long.sounding[0, :, paired].float().mean(-1) > 0.9)).nonzero()[:, 0].tolist()
     return _refined(symptoms, rough, sorted({*steady, symptoms.anchor} - {channel}), inside, is_slip)
 
 
@@ -118,7 +120,7 @@ def _best_stretch(scores: Tensor) -> tuple[int, int]:
 
 def _is_flat(symptoms: Symptoms, channel: int, inside: Tensor, outside: Tensor) -> bool:
     """A gain is the same in every band, and the difference between two talkers' paths is not."""
-    ratios = (symptoms.bands[0, channel] - symptoms.bands[0, symptoms.anchor]).T
+    ratios = (symptoms.long.bands[0, channel] - symptoms.long.bands[0, symptoms.anchor]).T
     steps = median(ratios, inside) - median(ratios, outside)
     return bool((steps - steps.median()).abs().median() < 0.3 * steps.median().abs())
 
@@ -138,7 +140,7 @@ def _is_same_talkers(symptoms: Symptoms, channel: int, inside: Tensor, outside: 
 def _refined(symptoms: Symptoms, rough: Correction, steady: list[int], inside: Tensor, is_slip: bool) -> Correction:
     rows = [*rough.channels, *steady]
     near = replace(symptoms, x=rough(symptoms.x[0])[None])
-    X, valid = near.spectra[0, rows].permute(1, 2, 0), near.sounding[0, rows].all(0)
+    X, valid = near.spectra[0, rows].permute(1, 2, 0), near.long.sounding[0, rows].all(0)
     X = X * (abs2(X).sum(-1, keepdim=True) + TINY).rsqrt()
     inner = inside & inside.roll(1) & inside.roll(-1)
     outer = ~(inside | inside.roll(1) | inside.roll(-1))

@@ -12,10 +12,11 @@ from torch.nn.functional import max_pool1d, pad
 
 from torchbss.core.channels import live_reference, unusable_channels
 from torchbss.kernels.rules import abs2
-from torchbss.parts import symptoms as limits
 from torchbss.parts.bridging import Gap, longest_gap
 from torchbss.parts.changes import Correction, find_change
-from torchbss.parts.symptoms import LONG, SHORT, Symptoms, decibels, median, tick_size
+from torchbss.parts.level_symptoms import LONG, SHORT, TINY, decibels, median, whole
+from torchbss.parts.pair_symptoms import FEWEST_FRAMES, LEAST_LATE
+from torchbss.parts.symptoms import FALLEN, TOO_LOUD, TOO_STRANGE, Symptoms, tick_size
 
 MOST_CHANGES, DOUBT_TICKS = 6, 8  # the second is on each side of a change
 FEWEST_TICKS = 500  # a channel with less is left out
@@ -199,19 +200,19 @@ class Diagnosis:
     def _find_gaps(self) -> None:
         """Constant stretches where the other channels lead one to expect sound, and falls to a steady hiss."""
         now = self._now
-        swing, relative = now.swing[0], now.relative_swing[0]
+        swing, relative = now.ticks.swing[0], now.ticks.relative_swing[0]
         for channel in set(range(len(self.x))) - set(self.idle):
             others = relative[torch.arange(len(swing)) != channel].amax(0)
-            constant, gaps = (swing[channel] == 0) & ~now.at_limit[0, channel], torch.zeros_like(self._recorded)
-            if (constant & now.flat[0, channel]).any() and not self._is_panned_away_from(channel):
+            constant, gaps = (swing[channel] == 0) & ~now.ticks.at_limit[0, channel], torch.zeros_like(self._recorded)
+            if (constant & now.ticks.flat[0, channel]).any() and not self._is_panned_away_from(channel):
                 steps = now.x[0, channel, : self.length].diff().abs()
                 audible = 20 * steps[steps > 0].min()
                 expected = others * swing[channel][swing[channel] > 0].mean() > audible
                 # A source that only one channel holds fades away, and a dropout is sudden.
                 sudden = widened((swing[channel] > audible / 5) & (relative[channel] > 0.1 * others), 2)
                 gaps = _grown(expected, constant) & _grown(sudden, constant)
-            activity, shortfall = now.activity[0, channel], now.shortfall[0, channel]
-            fallen = (shortfall > limits.FALLEN) & ~widened(constant, SHORT).view(-1, SHORT).any(-1)
+            activity, shortfall = now.short.activity[0, channel], now.short.shortfall[0, channel]
+            fallen = (shortfall > FALLEN) & ~widened(constant, SHORT).view(-1, SHORT).any(-1)
             if fallen.sum() >= 2:
                 hiss = _grown(fallen, activity < activity[fallen].median() + 8)
                 if ((shortfall > 12) & ~hiss).sum() < 2 + 0.1 * fallen.sum():
@@ -228,11 +229,11 @@ class Diagnosis:
     def _is_panned_away_from(self, channel: int) -> bool:
         """Whether this is a mix with a source that the channel lacks altogether. Then its silence is no fault."""
         now = self._now
-        frames = now.sounding[0, channel] & (now.swing[0, channel] > 0).view(-1, LONG).all(-1)
-        if now.has_phase.any() or frames.sum() < limits.FEWEST_FRAMES:
+        frames = now.long.sounding[0, channel] & (now.ticks.swing[0, channel] > 0).view(-1, LONG).all(-1)
+        if now.has_phase.any() or frames.sum() < FEWEST_FRAMES:
             return False
         power = abs2(now.spectra[0, :, frames, 2:]).flatten(1)
-        power = power / (power.mean(1, keepdim=True) + limits.TINY)
+        power = power / (power.mean(1, keepdim=True) + TINY)
         loud, points = power[torch.arange(len(power)) != channel].amax(0).topk(int(LOUD_POINTS * power.shape[1]))
         return bool((power[channel, points] < PANNED_AWAY * loud).float().mean() > 0.05)
 
@@ -256,8 +257,8 @@ class Diagnosis:
         coherence = now.coherence[0][:, speech]
         if not (now.has_phase & now.has_echoes)[0, partner]:
             return
-        agreement, chance = coherence.abs().mean(-1), now.paired[0].sum(-1).clamp_min(1).rsqrt()
-        levels = as_recorded.levels[0][:, now.sounding[0, now.anchor]]
+        agreement, chance = coherence.abs().mean(-1), now.long.paired[0].sum(-1).clamp_min(1).rsqrt()
+        levels = as_recorded.long.levels[0][:, now.long.sounding[0, now.anchor]]
         depth = levels.quantile(0.9, -1) - levels.quantile(0.1, -1)
         is_odd = (agreement > 0.7 * agreement[partner]) | (agreement < 1.3 * chance) | (depth > depth[now.anchor] + 10)
         for channel in (now.apart[0] & is_odd).nonzero()[:, 0].tolist():
@@ -296,7 +297,7 @@ class Diagnosis:
             if not (found := find_change(self._now)) or not (found.gain or found.advance):
                 return
             others = [
-                row for row in self._now.sounding[0].any(-1).nonzero()[:, 0].tolist() if row not in found.channels
+                row for row in self._now.long.sounding[0].any(-1).nonzero()[:, 0].tolist() if row not in found.channels
             ]
             against = f" against channel {others[0]}" * (len(others) == 1)  # either may have changed
             sizes = {"gain": (-found.gain, "dB"), "delay": (1e3 * found.advance / self.sample_rate, "ms")}
@@ -309,11 +310,11 @@ class Diagnosis:
     def _find_lateness(self) -> None:
         now = self._now
         lags = now.lateness(None if self.explained is None else self.explained[now.anchor])[0]
-        live = now.paired[0].any(-1)
+        live = now.long.paired[0].any(-1)
         if not lags.any():
             return
-        lags, levels = lags - lags[live].median(), median(now.ratios[0], now.paired[0])[:, 0]
-        for channel in (live & (lags.abs() > limits.LEAST_LATE / 2)).nonzero()[:, 0].tolist():
+        lags, levels = lags - lags[live].median(), median(now.long.ratios[0], now.long.paired[0])[:, 0]
+        for channel in (live & (lags.abs() > LEAST_LATE / 2)).nonzero()[:, 0].tolist():
             lag = float(lags[channel])
             if live.sum() > 2 and lag > 0.008 and (levels[channel] - levels[live].median()).abs() > 6:
                 self._leave_out(channel)
@@ -328,8 +329,10 @@ class Diagnosis:
         is_room = now.has_phase.any()
         near = now.nearness[0] > 0.4
         for channel in now.lone[0].any(-1).nonzero()[:, 0].tolist() if is_room and near.sum() > 1 else []:
-            prominent = now.prominence[0, channel] > 2.5
-            ticks = _grown(prominent & (now.relative_swing[0, channel] > 2.5), ~widened(~widened(prominent, 8), 7))
+            prominent = now.ticks.prominence[0, channel] > 2.5
+            ticks = _grown(
+                prominent & (now.ticks.relative_swing[0, channel] > 2.5), ~widened(~widened(prominent, 8), 7)
+            )
             if near[channel] and ticks.sum() < 0.4 * self._count:
                 self._report(channel, "is disturbed", ticks)
                 self.present[channel] &= ~ticks
@@ -337,12 +340,12 @@ class Diagnosis:
 
     def _find_outliers(self) -> None:
         now = self._now
-        shares = now.whole(SHORT)[0].float().mean(-1)
+        shares = whole(now.present, SHORT)[0].float().mean(-1)
         rows = (shares >= 0.7 * shares.max()).nonzero()[:, 0]
-        loudness = now.loudness[0]
+        loudness = now.short.loudness[0]
         strangeness = replace(now, x=now.x[:, rows], present=now.present[:, rows]).strangeness[0]
         excess = loudness.amax(0).maximum(strangeness)
-        seeds = (loudness.amax(0) > limits.TOO_LOUD) | (strangeness > limits.TOO_STRANGE)
+        seeds = (loudness.amax(0) > TOO_LOUD) | (strangeness > TOO_STRANGE)
         clipped = self._clipped.view(-1, SHORT).any(-1)
         clipped &= clipped.float().mean() < MOST_CLIPPED
         for start, stop in stretches(_grown(seeds | (clipped & (excess > 8)), clipped | (excess > 5))):
@@ -354,7 +357,7 @@ class Diagnosis:
                 self.present[channels[0]] &= ~widened(ticks, SHORT // 2)
                 continue
             power = 10 ** (excess[start:stop] / 10)
-            is_loud = bool(loudness[:, start:stop].max() > limits.TOO_LOUD)
+            is_loud = bool(loudness[:, start:stop].max() > TOO_LOUD)
             self._report(None, "is very loud" if is_loud else "is disturbed", ticks)
             if is_loud and power.sum() ** 2 < IMPULSE_FRAMES * power.square().sum():
                 self.impulses |= widened(ticks, SHORT)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchbss.core.options import choose, whole_number
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import fused
 from torchbss.kernels.reference import CONTRASTS, FLOOR
 from torchbss.parts.whitening import WhiteMixture
 
@@ -35,6 +36,18 @@ class SourceModel(nn.Module):
         """The kernels' name for it, if they can apply it themselves."""
         return ""
 
+    @property
+    def has_kernel(self) -> bool:
+        """Whether it ties the bins together, and the kernels can still run it: see :meth:`iterated`."""
+        return self.across_bins and bool(self.contrast)
+
+    def iterated(
+        self, mixture: WhiteMixture, W: Tensor, state: State, steps: Tensor, bins: int, rule: str, count: int
+    ) -> tuple[Tensor, State]:
+        """Square ``W`` and the state after ``count`` iterations in one call. The lowest ``bins`` are pooled."""
+        settings = bins, self.contrast, rule, self.scale_exponent, count
+        return ops.pooled_update(mixture.signal, W, mixture.frames, steps, *settings), state
+
     def weights(self, power: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -51,6 +64,11 @@ class SourceModel(nn.Module):
     def normalise(self, W: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
         """Pins a scale that the filters and the state could trade without changing the cost."""
         return W, state
+
+
+@fused
+def _weights_of(power: Tensor, contrast: str) -> Tensor:
+    return CONTRASTS[contrast](power)
 
 
 class GeneralisedGaussian(SourceModel):
@@ -70,7 +88,7 @@ class GeneralisedGaussian(SourceModel):
         return {1.0: "laplace", 4.0: "cubic"}.get(self.shape, "") if is_ours else ""
 
     def weights(self, power: Tensor) -> Tensor:
-        return CONTRASTS[self.contrast](power) if self.contrast else (power + FLOOR) ** (self.shape / 2 - 1)
+        return _weights_of(power, self.contrast) if self.contrast else (power + FLOOR) ** (self.shape / 2 - 1)
 
     def cost(self, power: Tensor, state: State) -> Tensor:
         return 2 / self.shape * (power + FLOOR) ** (self.shape / 2)

@@ -2,14 +2,14 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.reference import FLOOR
+from torchbss.kernels.fusion import fused
+from torchbss.kernels.reference import FLOOR, fit_factors
 from torchbss.parts.models import SourceModel, State, mean_over_frames
 from torchbss.parts.whitening import WhiteMixture
-
-SMALLEST = 1e-8  # a factor that reached zero would stay there, and slow the arithmetic on its way
 
 
 def scrambled(rows: int, columns: int, seed: int, like: Tensor) -> Tensor:
@@ -19,6 +19,16 @@ def scrambled(rows: int, columns: int, seed: int, like: Tensor) -> Tensor:
         state = (state + term) * 48271 % 2147483647
         state = state ^ (state >> 13)
     return (state % 65536).to(like.dtype) / 65536
+
+
+@fused
+def _pinned(W: Tensor, basis: Tensor, activations: Tensor, gains: Tensor | None, mask: Tensor) -> tuple[Tensor, Tensor]:
+    level = basis @ mean_over_frames(activations, mask)
+    if gains is None:
+        rows = pad(level := level + FLOOR**0.5, (0, 0, 0, 0, 0, W.shape[2] - level.shape[1]), value=1)
+    else:  # the sources share every row
+        rows = level = (level * gains.mean(-1)[..., None, None]).sum(1, keepdim=True) + FLOOR**0.5
+    return W * rows.rsqrt().transpose(1, 2), basis / level
 
 
 class NMF(SourceModel):
@@ -49,28 +59,26 @@ class NMF(SourceModel):
 
     def fit(self, power: Tensor, state: State, mask: Tensor) -> State:
         """One multiplicative update of each factor in turn."""
-        factors = list(state)
-        for i, name in enumerate(("basis", "activations", "gains")[: len(state)]):
-            factor = factors[i] * self._pass(power, tuple(factors), name).sqrt()
-            factors[i] = factor.add_(mask, alpha=SMALLEST) if name == "activations" else factor.add_(SMALLEST)
-        return tuple(factors)
+        return fit_factors(ops.nmf, power, state, mask, self.tail)
 
     def forward(self, power: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
         state = self.fit(power, state, mask)
-        return self._pass(power, state, "weights"), state
+        return ops.nmf(power, *(*state, None)[:3], self.tail, "weights"), state
 
-    def _pass(self, power: Tensor, state: State, wanted: str) -> Tensor:
-        basis, activations, gains = (*state, None)[:3]
-        return ops.nmf(power, basis, activations, gains, self.tail, wanted)
+    @property
+    def has_kernel(self) -> bool:
+        return type(self) is NMF  # a subclass must never run as its parent
+
+    def iterated(
+        self, mixture: WhiteMixture, W: Tensor, state: State, steps: Tensor, bins: int, rule: str, count: int
+    ) -> tuple[Tensor, State]:
+        known = mixture.mask, mixture.frames, steps, self.tail, rule, self.scale_exponent, count
+        W, *factors = ops.factored_update(mixture.signal, W, *(*state, None)[:3], *known)
+        return W, tuple(factors[: len(state)])
 
     def normalise(self, W: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
-        basis, activations, *gains = state
-        level = basis @ mean_over_frames(activations, mask)
-        if gains:  # the sources share every row
-            level = (level * gains[0].mean(-1)[..., None, None]).sum(1, keepdim=True)
-        level = level + FLOOR**0.5
-        rows = level if gains else torch.nn.functional.pad(level, (0, 0, 0, 0, 0, W.shape[2] - level.shape[1]), value=1)
-        return W * rows.rsqrt().transpose(1, 2), (basis / level, activations, *gains)
+        W, basis = _pinned(W, *(*state, None)[:3], mask)
+        return W, (basis, *state[1:])
 
     def cost(self, power: Tensor, state: State) -> Tensor:
         R = state[0] @ state[1]

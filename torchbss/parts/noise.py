@@ -9,4 +9,4 @@ from torchbss.parts.smoothing import smoothed
 
 def noise_floor(power: Tensor, mask: Tensor) -> Tensor:
     """Each bin's level in its quiet frames, ``(B, 1, F, 1)``, from ``(B, 1, F, T)`` and the frame mask."""
-    return smoothed(ops.quiet_level(power, power.mean(2, keepdim=True), mask), 2)[:, None, :, None]
+    return smoothed(ops.quiet_level(power, mask), 2)[:, None, :, None]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import arange, fused
 from torchbss.kernels.levels import contrast
 from torchbss.kernels.ops import assign
 from torchbss.kernels.rules import TINY, abs2
@@ -34,8 +35,9 @@ def _identity(features: Tensor) -> Tensor:
     return torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
 
 
+@fused
 def _rows(values: Tensor, order: Tensor) -> Tensor:
-    return values.gather(2, order[..., None].expand(-1, -1, -1, values.shape[3]))
+    return values.take_along_dim(order[..., None], 2)
 
 
 def activity_features(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
@@ -46,11 +48,18 @@ def activity_features(power: Tensor, mixing: Tensor, mask: Tensor) -> Tensor:
     ``P_fn`` is an output's power over frames at a mean of one, and ``a_fn`` its column of the mixing matrix. ``z``
     gives zero mean and unit length, and ``c`` takes away the mean over a bin's outputs.
     """
+    return _joined(ops.activity(power, _sounding(power, mask)), torch.view_as_real(pair_phases(mixing)).flatten(-2))
+
+
+@fused
+def _sounding(power: Tensor, mask: Tensor) -> Tensor:
     loudness = power[:, :, DC_BINS:].sum((1, 2), keepdim=True)
-    mask = mask * (loudness >= SILENT * mean_over_frames(loudness, mask))
-    phases = torch.view_as_real(pair_phases(mixing)).flatten(-2).transpose(1, 2)
-    parts = ops.activity(power, mask), PHASE_WEIGHT * contrast(phases)
-    return torch.cat([part.transpose(1, 2) for part in parts], -1)
+    return mask * (loudness >= SILENT * mean_over_frames(loudness, mask))
+
+
+@fused
+def _joined(activity: Tensor, phases: Tensor) -> Tensor:
+    return torch.cat([activity.transpose(1, 2), PHASE_WEIGHT * contrast(phases.transpose(1, 2)).transpose(1, 2)], -1)
 
 
 def merge_blocks(features: Tensor) -> Tensor:
@@ -58,20 +67,37 @@ def merge_blocks(features: Tensor) -> Tensor:
 
     ``s_nk = (sum of u_fn over the lower block's top bins) . (sum of u_gk over the upper block's bottom bins)``.
     """
-    bins, n = features.shape[1:3]
     head = tail = features
-    turns = []
+    turns: list[Tensor] = []
     while head.shape[1] > 1:
-        if head.shape[1] % 2:
-            head, tail = (pad(end, (0, 0, 0, 0, 0, 1)) for end in (head, tail))
-        turns.append(assign(tail[:, ::2] @ head[:, 1::2].mT))
-        turned = _rows(tail[:, 1::2], turns[-1])
-        head, tail = (head[:, ::2] + turned,) * 2 if 2 ** len(turns) <= SEAM else (head[:, ::2], turned)
-    order = torch.arange(n, device=features.device).expand(len(features), 1, n)
+        turns.append(assign(_at_seams(head, tail)))
+        head, tail = _merged(head, tail, turns[-1], 2 ** len(turns) <= SEAM)
+    order = torch.arange(features.shape[2], device=features.device).expand(len(features), 1, -1)
     for turn in reversed(turns):
-        order = order[:, : turn.shape[1]]
-        order = torch.stack([order, turn.gather(-1, order)], 2).flatten(1, 2)
-    return order[:, :bins]
+        order = _halves_in_order(order[:, : turn.shape[1]], turn).flatten(1, 2)
+    return order[:, : features.shape[1]]
+
+
+def _upper(ends: Tensor) -> Tensor:
+    """Every second block's, with zeros for a last block that has no neighbour."""
+    return pad(ends, (0, 0, 0, 0, 0, 1))[:, 1::2]
+
+
+@fused
+def _at_seams(head: Tensor, tail: Tensor) -> Tensor:
+    return tail[:, ::2] @ _upper(head).mT
+
+
+@fused
+def _merged(head: Tensor, tail: Tensor, turn: Tensor, is_within_seam: bool) -> tuple[Tensor, Tensor]:
+    """The sums over the bottom bins and over the top bins of the joined blocks."""
+    turned = _rows(_upper(tail), turn)
+    return (head[:, ::2] + turned,) * 2 if is_within_seam else (head[:, ::2], turned)  # type: ignore[return-value]
+
+
+@fused
+def _halves_in_order(order: Tensor, turn: Tensor) -> Tensor:
+    return torch.stack([order, turn.take_along_dim(order, -1)], 2)
 
 
 def match_neighbours(features: Tensor, order: Tensor, bias: Tensor | float) -> Tensor:
@@ -97,16 +123,29 @@ def match_all_pairs(features: Tensor, order: Tensor, bias: Tensor | float) -> Te
     Distant bins vote first: a run of neighbours in the wrong order would only confirm itself.
     """
     bins, n = features.shape[1:3]
-    rows, identity = features.flatten(1, 2), _identity(features)
-    affinity = (rows @ rows.mT).relu_().square_()
-    place = torch.arange(bins, device=features.device, dtype=features.dtype)
-    distance = (place[:, None] - place.repeat_interleave(n)).abs()[:, None]
-    for kernel, rounds in (((distance > 8).to(features.dtype), 4), (distance.sign() / (1 + distance / 4), 2)):
-        votes = (affinity.unflatten(1, (bins, n)) * (kernel / (kernel.sum(-1, keepdim=True) + TINY))).flatten(1, 2)
+    affinity = ((rows := features.flatten(1, 2)) @ rows.mT).unflatten(1, (bins, n))
+    for is_distant, rounds in ((True, 4), (False, 2)):
+        votes = _votes(affinity, n, is_distant).flatten(1, 2)
         for _ in range(rounds):
-            scores = identity[order].transpose(1, 2).flatten(2) @ votes.mT
+            scores = _picks(order, features[:, :1, :1, :1]).flatten(2) @ votes.mT
             order = assign(scores.unflatten(2, (bins, n)).transpose(1, 2) + bias)
     return order
+
+
+@fused
+def _votes(affinity: Tensor, n: int, is_distant: bool) -> Tensor:
+    """Of ``(B, F, n, F * n)``."""
+    distance = (
+        (arange(affinity.shape[1], affinity)[:, None] - arange(affinity.shape[3], affinity) // n).abs().to(affinity)
+    )
+    kernel = ((distance > 8).to(affinity) if is_distant else (distance > 0) / (1 + distance / 4)).contiguous()[:, None]
+    return affinity.relu().square() * (kernel * (kernel.sum(-1, keepdim=True) + TINY).reciprocal())
+
+
+@fused
+def _picks(order: Tensor, like: Tensor) -> Tensor:
+    """``(B, output, F, row)``: one where a bin's row is that output."""
+    return (order.mT[..., None] == arange(order.shape[2], order)).to(like)
 
 
 def match_bands_upward(features: Tensor, order: Tensor, low: int) -> Tensor:
@@ -152,20 +191,26 @@ def align_with_guide(X: Tensor, Y: Tensor, guide: Tensor, mask: Tensor, n_talker
     bin ``low``, unless frames are few. A noise row also draws the output that is loud and Gaussian.
     """
     power = ops.squared(Y)
-    energy = power.sum(-1).mT
-    sizes = ops.squared(guide).sum(-1).mT[..., None] * energy[:, :, None]
-    coherence = abs2(ops.correlate(guide, Y) * (sizes + TINY).rsqrt())
-    evidence = GUIDE_WEIGHT * coherence
-    evidence[:, :, n_talkers:, n_talkers:] += NOISE_STAYS
+    coherence, first, evidence = _guide_evidence(power, guide, ops.correlate(guide, Y), mask, n_talkers, low)
     features = activity_features(power, ops.correlate(X, Y), mask)
     below = merge_blocks(features[:, :low])
-    turn = assign(evidence[:, :low].take_along_dim(below[:, :, None], -1).sum(1))
+    turn = assign(first[:, :low].take_along_dim(below[:, :, None], -1).sum(1))
     start = torch.cat([below.take_along_dim(turn[:, None], -1), assign(coherence[:, low:])], 1)
-    trust = (torch.arange(X.shape[2], device=X.device) / low).clamp(max=1).square()[:, None, None]
-    evidence *= trust + (FEW_FRAMES / mask.sum(-1, keepdim=True)) ** 4
-    gaussianity = (power.sqrt().sum(-1).mT.square() / (energy * mask.sum(-1) * torch.pi / 4 + TINY)).clamp(max=1)
-    evidence[:, :, n_talkers:] += (gaussianity**8 * energy / (energy.sum(-1, keepdim=True) + TINY))[:, :, None]
     return align(features, evidence, start, low)
+
+
+@fused
+def _guide_evidence(
+    power: Tensor, guide: Tensor, cross: Tensor, mask: Tensor, n_talkers: int, low: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """``(B, F, row of the guide, output)`` each: the coherence, the evidence from it alone, and all the evidence."""
+    energy, is_noise, frames = power.sum(-1).mT, arange(power.shape[1], power) >= n_talkers, mask.sum(-1, keepdim=True)
+    coherence = abs2(cross * (abs2(guide).sum(-1).mT[..., None] * energy[:, :, None] + TINY).rsqrt())
+    first = GUIDE_WEIGHT * coherence + NOISE_STAYS * (is_noise[:, None] & is_noise).to(power)
+    trust = (arange(power.shape[2], power).to(power) / low).clamp(max=1).square()[:, None, None]
+    gaussianity = (power.sqrt().sum(-1).mT.square() / (energy * frames[..., 0] * torch.pi / 4 + TINY)).clamp(max=1)
+    drawn = (gaussianity**8 * energy / (energy.sum(-1, keepdim=True) + TINY))[:, :, None] * is_noise[:, None]
+    return coherence, first, first * (trust + (FEW_FRAMES / frames) ** 4) + drawn
 
 
 class CorrelationRepair(nn.Module):

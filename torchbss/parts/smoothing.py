@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from torchbss.kernels import ops
-from torchbss.kernels.levels import spread
+from torchbss.kernels.levels import bands_along, spread
 from torchbss.kernels.spatial import from_blocks, to_blocks
 
-__all__ = ["band_means", "from_blocks", "smoothed", "spread", "to_blocks", "with_neighbours"]
+__all__ = ["band_means", "bands_along", "from_blocks", "smoothed", "spread", "to_blocks", "with_neighbours"]
 
 
 def smoothed(values: Tensor, reach: int = 1) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
+from torchbss.kernels.fusion import arange, fused
 
 LONGEST_STEP = 0.7  # radians a block
 PRICE = 0.7  # of a radian, in mean blocks
@@ -20,24 +21,31 @@ def best_tracks(values: Tensor, angles: Tensor, block: int, count: int, nearness
     ``values`` is ``(B, proposal, T)``, and ``angles`` between proposals are ``(B, proposal, proposal)``. ``nearness``,
     ``(B, K, proposal)``, weights the proposals of the first K talkers.
     """
-    values = pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block))
+    values, costs = _in_blocks(values, angles, block)
+    return _likelier(values, costs, *(_cover(values, count, nearness, own) for own in (None, costs)))
+
+
+@fused
+def _in_blocks(values: Tensor, angles: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The values as ``(B, proposal, block, frame)``, and what each step costs."""
+    values = pad(values, (0, -values.shape[-1] % block)).unflatten(-1, (-1, block)).contiguous()
     best = values.amax(1).sum(-1)
     unit = PRICE * best.sum(-1) / (best > 0).sum(-1).clamp(min=1)
-    costs = torch.where(angles < LONGEST_STEP, angles * unit[:, None, None], torch.inf)
-    still, walks = (_cover(values, count, nearness, own) for own in (None, costs))
-    steps = costs.flatten(1).gather(1, (walks[..., :-1] * costs.shape[1] + walks[..., 1:]).flatten(1))
-    moving = _covered(values, walks).sum((1, 2, 3)) - steps.sum(1) > MARGIN * _covered(values, still).sum((1, 2, 3))
-    moving &= steps.sum(1) > 0
+    return values, torch.where(angles < LONGEST_STEP, angles * unit[:, None, None], torch.inf)
+
+
+@fused
+def _likelier(values: Tensor, costs: Tensor, still: Tensor, walks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    before = walks.take_along_dim((arange(walks.shape[2], walks) - 1).clamp(min=0)[None, None], 2)
+    price = costs.flatten(1)[:, None].take_along_dim(before * costs.shape[1] + walks, 2).sum((1, 2))
+    moving = (_covered(values, walks) - price > MARGIN * _covered(values, still)) & (price > 0)
     tracks = torch.where(moving[:, None, None], walks, still)
-    return (
-        tracks.gather(-1, values.sum(-1).gather(1, tracks).argmax(-1, keepdim=True))[..., 0],
-        tracks,
-        moving.to(values),
-    )
+    best = values.sum(-1).take_along_dim(tracks, 1).argmax(-1, keepdim=True)
+    return tracks.take_along_dim(best, -1)[..., 0], tracks, moving.to(values)
 
 
 def _covered(values: Tensor, tracks: Tensor) -> Tensor:
-    return values.take_along_dim(tracks[..., None], 1).amax(1, keepdim=True)
+    return values.take_along_dim(tracks[..., None], 1).amax(1).sum((1, 2))
 
 
 def _cover(values: Tensor, count: int, nearness: Tensor | None, costs: Tensor | None) -> Tensor:

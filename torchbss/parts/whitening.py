@@ -2,18 +2,20 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchbss.core.channels import live_reference
-from torchbss.core.devices import gradients
 from torchbss.kernels import ops
-from torchbss.kernels.rules import LOADING, abs2
+from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.rules import LOADING, TINY, abs2
+from torchbss.kernels.spatial import identity_like, trace
 
 HEADROOM = 1e6  # lifts the signal above the covariances' floor, which then lies 117 dB under the mean level
 USABLE = 5 * LOADING  # the least share of the total power; loading gives even a dead channel some
-PER_ITEM = ("signal", "whitener", "frames", "mask", "inverse")
+PER_ITEM = ("signal", "whitener", "dewhitener", "frames", "mask", "frame_major")
 
 
 @dataclass(frozen=True)
@@ -22,16 +24,11 @@ class WhiteMixture:
 
     signal: Tensor  # (B, M, F, T), zero beyond each item's frames
     whitener: Tensor  # (B, F, M, M)
+    dewhitener: Tensor  # its inverse: row m makes microphone m from the signal
     frames: Tensor  # (B,), real
     mask: Tensor  # (B, 1, 1, T), real: one on each item's frames
     is_padded: bool = False  # whether lengths were given
-    inverse: Tensor | None = None  # of a whitener that is not square
-
-    @cached_property
-    def dewhitener(self) -> Tensor:
-        """The whitener's inverse: row m makes microphone m from the signal."""
-        with gradients(True):  # the first to ask may be the alignment, which records no graph
-            return ops.inverse(self.whitener) if self.inverse is None else self.inverse
+    frame_major: Any = None  # the signal as (B, M, T, F), which the spatial models' primitives take
 
     @cached_property
     def unit_dewhitener(self) -> Tensor:
@@ -41,20 +38,12 @@ class WhiteMixture:
     @cached_property
     def _channel_shares(self) -> Tensor:
         """``(B, M, M)``: how much of each microphone's power each white channel holds, as a share of the total."""
-        dewhitener = self.dewhitener.detach()
-        power = abs2(dewhitener / dewhitener[:, :1, :1, :1].abs()).sum(1)
-        return power / power.sum((1, 2), keepdim=True)
+        return _shares(self.dewhitener.detach())
 
     def __getitem__(self, items: slice) -> "WhiteMixture":
         return replace(
             self, **{name: getattr(self, name)[items] for name in PER_ITEM if getattr(self, name) is not None}
         )
-
-    @cached_property
-    def frame_major(self) -> Tensor:
-        """The signal as ``(B, M, T, F)``, which the spatial models' primitives take."""
-        with gradients(True):
-            return self.signal.mT.contiguous()
 
     def trimmed(self, values: Tensor, filler: float = 0) -> Tensor:
         """``(B, any, any, T)`` with the filler beyond each item's frames."""
@@ -68,6 +57,10 @@ class WhiteMixture:
         """The reverse of :meth:`at_microphones`."""
         whitener = self.whitener[:, :, None] * self._level[..., None]
         return whitener @ R @ whitener.mH
+
+    def for_microphones(self, rows: Tensor) -> Tensor:
+        """Filters ``(B, F, N, M)`` of the signal as those of the microphones."""
+        return _product(rows, self.whitener)
 
     def power_of(self, R: Tensor) -> Tensor:
         """The trace of :meth:`at_microphones`, ``(B, F, N, 1, 1)``."""
@@ -91,9 +84,7 @@ class WhiteMixture:
 
     def within_rank(self, count: int) -> Tensor:
         """``(B, count, 1, 1)``: whether there are usable channels enough for each of so many rows."""
-        return (~self._is_unusable).sum(-1)[:, None, None, None] > torch.arange(count, device=self.mask.device)[
-            :, None, None
-        ]
+        return _within_rank(self._channel_shares, count)
 
     @property
     def _is_unusable(self) -> Tensor:
@@ -103,7 +94,7 @@ class WhiteMixture:
         """The first ``count`` usable white channels, which have fewer rows than there are microphones."""
         axes = self.usable_first()[:, :, :count].expand(-1, self.whitener.shape[1], -1, -1)
         signal = ops.demix(axes, self.signal)
-        return replace(self, signal=signal, whitener=axes @ self.whitener, inverse=self.dewhitener @ axes.mH)
+        return replace(self, signal=signal, whitener=axes @ self.whitener, dewhitener=self.dewhitener @ axes.mH)
 
     def power_and_mixing(self, W: Tensor, n_sources: int) -> tuple[Tensor, Tensor, Tensor]:
         """What permutation alignment looks at: the first outputs' power, their mixing vectors, and the mask."""
@@ -112,8 +103,29 @@ class WhiteMixture:
 
     def reference_row(self, reference: int) -> Tensor:
         """``(B, F, 1, M)`` that makes the reference microphone or, if that is dead, the next live one."""
-        channel = live_reference(self._channel_shares.sum(-1) > USABLE, reference)
-        return self.dewhitener.take_along_dim(channel[:, None, None, None], 2)
+        return _reference_row(self.dewhitener, self._channel_shares, reference)
+
+
+@fused
+def _product(first: Tensor, second: Tensor) -> Tensor:
+    return first @ second
+
+
+@fused
+def _shares(dewhitener: Tensor) -> Tensor:
+    power = abs2(dewhitener / dewhitener[:, :1, :1, :1].real.abs()).sum(1)
+    return power / power.sum((1, 2), keepdim=True)
+
+
+@fused
+def _within_rank(shares: Tensor, count: int) -> Tensor:
+    rank = (~(shares.diagonal(dim1=-2, dim2=-1) < USABLE)).sum(-1)
+    return (rank[:, None] > arange(count, shares))[..., None, None]
+
+
+@fused
+def _reference_row(dewhitener: Tensor, shares: Tensor, reference: int) -> Tensor:
+    return dewhitener.take_along_dim(live_reference(shares.sum(-1) > USABLE, reference)[:, None, None, None], 2)
 
 
 def channel_power(X: Tensor) -> Tensor:
@@ -133,16 +145,49 @@ def frame_mask(X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor]:
     return frames, (torch.arange(count, device=X.device) < frames[:, None, None, None]).to(real)
 
 
+@fused
+def _cholesky(C: Tensor, frames: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    """Whitener and dewhitener from sums ``C``. Unlike eigenvectors, a Cholesky factor has no NaN gradient."""
+    norm = trace(C.detach()).sum(1, keepdim=True).sqrt()
+    gain = torch.where(norm > 0, (HEADROOM * frames * channels * C.shape[1]).sqrt()[:, None, None, None] / norm, 1)
+    V, rows = C * gain * (gain / frames[:, None, None, None]), arange(channels, C)[:, None]
+    V, W, columns = V + LOADING * (trace(V) + 1) * identity_like(V), identity_like(V).expand_as(V), []
+    for k in range(channels):
+        pivot = V[..., k : k + 1, k : k + 1].real.abs() + TINY
+        column = (torch.where(rows == k, pivot, V[..., k : k + 1]) * (pivot.rsqrt() * (rows >= k))).contiguous()
+        row = W[..., k : k + 1, :] * pivot.rsqrt()
+        V, W = (V - column * column.mH).contiguous(), torch.where(rows == k, row, W - column * row).contiguous()
+        columns.append(column)
+    return gain * W, torch.cat(columns, -1) / gain
+
+
 def whiten(X: Tensor, lengths: Tensor | None = None) -> WhiteMixture:
     """Whitens ``(B, M, F, T)`` over each item's first ``lengths`` frames, whatever its level or rank."""
+    X, frames, mask = _trimmed(X.contiguous(), lengths)
+    whitener, dewhitener = _cholesky(ops.covariance(X, mask)[:, :, 0], frames, X.shape[1])
+    return WhiteMixture(ops.demix(whitener, X), whitener, dewhitener, frames, mask, lengths is not None)
+
+
+def whiten_for_clustering(X: Tensor, lengths: Tensor | None) -> WhiteMixture:
+    """The same with ``frame_major`` too, from spectra in either order in memory."""
+    X, frames, mask = _trimmed(X, lengths)
+    whitener, dewhitener = _cholesky(_sum_of_products(X), frames, X.shape[1])
+    signal, frame_major = _in_both_orders(whitener, X)
+    return WhiteMixture(signal, whitener, dewhitener, frames, mask, lengths is not None, frame_major)
+
+
+def _trimmed(X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     frames, mask = frame_mask(X, lengths)
-    X = (X if lengths is None else torch.where(mask.bool(), X, 0)).resolve_conj().contiguous()
-    batch, channels, bins, _ = X.shape
-    norm = torch.linalg.vector_norm(torch.view_as_real(X.detach()).flatten(1), dim=1)
-    gain = torch.where(norm > 0, (HEADROOM * channels * bins * frames).sqrt() / norm, 1)[:, None, None, None]
-    identity = torch.eye(channels, dtype=X.dtype, device=X.device).expand(batch, bins, -1, -1)
-    # With one covariance for all rows, a sweep of source steering is Gram-Schmidt, and it has no eigenvectors
-    # whose gradient could be NaN.
-    weights = (gain.square() * mask).expand(-1, channels, -1, -1)
-    whitener = gain * ops.update(X, identity, weights, frames, None, frames, "", "iss", 0.0, 1)
-    return WhiteMixture(ops.demix(whitener, X), whitener, frames, mask, lengths is not None)
+    return (X if lengths is None else torch.where(mask.bool(), X, 0)).resolve_conj(), frames, mask
+
+
+@fused
+def _sum_of_products(X: Tensor) -> Tensor:
+    return X.transpose(1, 2) @ X.transpose(1, 2).mH
+
+
+@fused
+def _in_both_orders(whitener: Tensor, X: Tensor) -> tuple[Tensor, Tensor]:
+    by_entry = whitener.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
+    signal = (by_entry @ X.transpose(1, 2)).transpose(1, 2)
+    return signal.contiguous(), signal.mT.contiguous()

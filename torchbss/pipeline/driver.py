@@ -15,6 +15,7 @@ from torchbss import chunks, stft
 from torchbss.core.batches import cached_items, in_pieces
 from torchbss.core.precision import full_precision
 from torchbss.core.turns import Turns
+from torchbss.kernels.fusion import fused
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context, Estimate
 
@@ -126,9 +127,8 @@ class Driver:
         lengths = None if context.lengths is None else context.lengths.to(self.device)
         copies = [stft.trimmed(x, lengths) for x in signals.to(self.device).unbind()]
         with full_precision(copies[0]):
-            peak = copies[0].detach().abs().amax((1, 2), keepdim=True)
-            level = torch.where(peak > 0, peak.log2().floor().exp2(), 1)
-            x, *others = (_centred(copy / level, lengths) for copy in copies)
+            level = _level(copies[0].detach())
+            x, *others = (_centred(copy, level, lengths) for copy in copies)
             found = self.recipe(Estimate(x, x), context.replace(lengths=lengths))
             outputs = torch.stack([found.sources, *map(found.filter, others)]) if others else found.sources[None]
         self.delays = found.steering and found.steering.delays
@@ -136,6 +136,14 @@ class Driver:
         return (outputs * level).to(signals.device)
 
 
-def _centred(x: Tensor, lengths: Tensor | None) -> Tensor:
+@fused
+def _level(x: Tensor) -> Tensor:
+    peak = x.abs().amax((1, 2), keepdim=True)
+    return torch.where(peak > 0, peak.log2().floor().exp2(), 1)
+
+
+@fused
+def _centred(x: Tensor, level: Tensor, lengths: Tensor | None) -> Tensor:
+    x = x / level
     offset = x.sum(-1, keepdim=True) / (x.shape[-1] if lengths is None else lengths[:, None, None])
     return stft.trimmed(x - offset, lengths)

@@ -15,12 +15,13 @@ from torchbss.algorithms.full_rank import FullRank
 from torchbss.algorithms.presets import FDICA
 from torchbss.core.devices import gradients, is_surely_zero
 from torchbss.kernels import ops
-from torchbss.kernels.rules import TINY
+from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.rules import TINY, abs2
 from torchbss.parts.assignment import reordered
 from torchbss.parts.covariance_priors import in_diffuse_field
 from torchbss.parts.directions import ELEVATIONS
 from torchbss.parts.permutation import align_with_guide
-from torchbss.parts.smoothing import band_means, spread
+from torchbss.parts.smoothing import bands_along, spread
 from torchbss.parts.talkers import BAND, find_talkers
 from torchbss.parts.whitening import frame_mask, whiten
 from torchbss.pipeline.stages import Frame, Hop, Order, SpectralStage
@@ -49,11 +50,12 @@ class Cluster(SpectralStage):
 
     def forward(self, estimate: Estimate, context: Context) -> Estimate:
         transform, count, rate = self.transform(estimate, context), context.n_sources, context.sample_rate
-        X, hop = transform(estimate.mixture), stft.hop_length(transform.n_fft, transform.hop)
+        X, hop = transform.frame_major(estimate.mixture), stft.hop_length(transform.n_fft, transform.hop)
         talkers = find_talkers(X, frame_mask(X, transform.frames)[1], rate, hop, count, _expected_delays(context))
         found = self.method(context).solve(X, transform.frames, masks=talkers.shares, noise=talkers.noise)
         known = {"steering": talkers.steering, "moving": talkers.moving}
-        return estimate.separated(transform.inverse(found.sources), transform.around(found.apply), **known)
+        sources = transform.from_frames(found.sources.mT)  # masks are real
+        return estimate.separated(sources, transform.around(found.apply), **known)
 
 
 def _expected_delays(context: Context) -> Tensor | None:
@@ -161,16 +163,25 @@ class DemixAndAlign(Demix):
         Y = torch.cat([torch.where(is_better[:, None, :, None], blind.sources, Y[:, :, :low]), Y[:, :, low:]], 2)
         with gradients(False):
             order = align_with_guide(X, Y, guide, mask, context.n_sources, low)
-        return reordered(W, order), Y.gather(1, order.mT[..., None].expand_as(Y))
+        return reordered(W, order), _rows_in_order(Y, order)
+
+
+@fused
+def _rows_in_order(Y: Tensor, order: Tensor) -> Tensor:
+    return Y.take_along_dim(order.mT[..., None], 1)
 
 
 def _dependence(Y: Tensor, mask: Tensor) -> Tensor:
     """Each bin's Laplace cost at its best scale, ``2 sum_n log mean |y_n| - log det mean y y^H``, up to a constant."""
-    power = ops.squared(Y := Y.contiguous())
-    gains = (power.sum(-1, keepdim=True) + TINY).rsqrt()
-    covariance = ops.correlate(Y, Y) * (gains.transpose(1, 2) * gains.permute(0, 2, 3, 1))
-    volume = ops.loaded_inverse(covariance[:, :, None], 1e-6, TINY)[1][..., 0]
-    return 2 * (power.sqrt().sum(-1) * gains[..., 0]).log().sum(1) - volume
+    covariance, cost = _at_unit_power(Y := Y.contiguous(), ops.correlate(Y, Y))
+    return cost - ops.loaded_inverse(covariance[:, :, None], 1e-6, TINY)[1][..., 0]
+
+
+@fused
+def _at_unit_power(Y: Tensor, covariance: Tensor) -> tuple[Tensor, Tensor]:
+    power = abs2(Y)
+    gains = (power.sum(-1) + TINY).rsqrt()
+    return covariance * (gains.mT[..., None] * gains.mT[:, :, None]), 2 * (power.sqrt().sum(-1) * gains).log().sum(1)
 
 
 class Wiener(SpectralStage):
@@ -206,7 +217,7 @@ class Wiener(SpectralStage):
     def _cascade(self, estimate: Estimate, context: Context) -> Tensor:
         """``(item, 1, 1, 1)``: one where the sources so far take the microphones' place, else zero."""
         if self._has_prior(estimate, context) or not self._follows_longer(estimate, context):
-            return estimate.mixture.new_zeros(len(estimate.mixture), 1, 1, 1)
+            return estimate.mixture[:, :1, None, :1].new_zeros(len(estimate.mixture), 1, 1, 1)
         channels = whiten(estimate.mixture.detach()[:, :, None, ::8] + 0j)
         cascade = (~channels.within_rank(context.n_sources + 1)[:, -1:]).to(estimate.mixture)
         return cascade if estimate.moving is None else cascade * (1 - estimate.moving[:, None, None, None])
@@ -220,25 +231,23 @@ class Wiener(SpectralStage):
         transform, cascade = self.transform(estimate, context), self._cascade(estimate, context)
 
         def spectra(mixture: Tensor, sources: Tensor) -> tuple[Tensor, Tensor]:
-            Y = transform(sources[:, : context.n_sources])
+            Y = transform.frame_major(sources[:, : context.n_sources])
             if is_surely_zero(cascade):
-                return transform(mixture), Y
-            X = _as_channels(Y, context)
-            return X if is_surely_zero(1 - cascade) else torch.where(cascade > 0, X, transform(mixture)), Y
+                return transform.frame_major(mixture), Y
+            X = _as_channels(Y.mT, context).mT
+            return X if is_surely_zero(1 - cascade) else torch.where(cascade > 0, X, transform.frame_major(mixture)), Y
 
         X, guide = spectra(estimate.mixture, estimate.sources)
         means = _prior_means(estimate, context, X) if self._has_prior(estimate, context) else None
         found = self.method(context).solve(X, transform.frames, guide=guide, covariances=means, moving=estimate.moving)
-        change = (sources := found.sources.contiguous()) - guide
-        weight = _band_weights(change, sources, AGREEMENT * (1 - cascade[..., 0]))
+        weight, blended = _blended(guide.mT, found.sources.mT, cascade)
         before, prefilter, wiener = estimate.filter, estimate.prefilter, found.apply
 
         def whole(x: Tensor) -> Tensor:
             X, old = spectra(prefilter(x), before(x))
-            return transform.inverse(old + weight * (wiener(X) - old))  # type: ignore[misc]
+            return transform.inverse(old + weight.mT * (wiener(X) - old))  # type: ignore[misc]
 
-        blended = transform.inverse(guide.addcmul(weight, change))
-        return estimate.replace(sources=blended, filter=whole, demixing=None)
+        return estimate.replace(sources=transform.from_frames(blended), filter=whole, demixing=None)
 
 
 def _as_channels(Y: Tensor, context: Context) -> Tensor:
@@ -248,10 +257,15 @@ def _as_channels(Y: Tensor, context: Context) -> Tensor:
     return torch.cat(rows[-context.reference :] + rows[: -context.reference], 1)
 
 
-def _band_weights(change: Tensor, sources: Tensor, agreement: Tensor) -> Tensor:
-    """``(B, N, F, 1)``: near zero in the bands whose relative ``change`` of power is under ``agreement``, else one."""
-    error, level = (band_means(ops.squared(part).sum(-1), AGREEMENT_BINS) for part in (change, sources))
-    return spread(error / (error + agreement * level + 1e-12), AGREEMENT_BINS, change.shape[2])[..., None]
+@fused
+def _blended(old: Tensor, new: Tensor, cascade: Tensor) -> tuple[Tensor, Tensor]:
+    """The weight ``(B, N, 1, F)`` of frame-major ``new``, near zero in bands that it changes little, and the blend."""
+    error, level = (bands_along(abs2(part).sum(2, keepdim=True), AGREEMENT_BINS, -1) for part in (new - old, new))
+    weight = spread(
+        error / (error + AGREEMENT * (1 - cascade) * level + 1e-12), AGREEMENT_BINS, new.shape[3]
+    ).contiguous()
+    blend, places = old + weight * (new - old), arange(new.shape[3], new)
+    return weight, torch.where((places > 0) & (places < new.shape[3] - 1), blend, blend.real)
 
 
 def _prior_means(estimate: Estimate, context: Context, X: Tensor) -> Tensor | None:

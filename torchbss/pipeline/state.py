@@ -11,7 +11,7 @@ from torchbss import stft
 from torchbss.core.channels import channel_picker
 from torchbss.core.turns import Turns
 from torchbss.parts.directions import DirectionFinder
-from torchbss.parts.talkers import Steering
+from torchbss.parts.steering import Steering
 
 Filter = Callable[[Tensor], Tensor]
 
@@ -127,8 +127,16 @@ class Transform:
     def __call__(self, x: Tensor) -> Tensor:
         return stft.stft(x, self.n_fft, self.hop)
 
+    def frame_major(self, x: Tensor) -> Tensor:
+        """The same values without their copy, for what reads them in any order."""
+        return stft.frame_major_stft(x, self.n_fft, self.hop)
+
     def inverse(self, X: Tensor) -> Tensor:
         return stft.trimmed(stft.istft(X, self.samples, self.hop), self.lengths)
+
+    def from_frames(self, spectra: Tensor) -> Tensor:
+        """The inverse of ``(..., frame, freq)`` that is real at DC and Nyquist."""
+        return stft.trimmed(stft.frame_major_istft(spectra, self.samples, self.hop), self.lengths)
 
     def around(self, spectral: Filter | None) -> Filter:
         """A filter of spectra as one of waveforms."""

@@ -6,7 +6,7 @@ from torchbss.kernels.cpu.delays import peak_delays, plane_waves, track_cross
 from torchbss.kernels.cpu.factors import nmf
 from torchbss.kernels.cpu.floors import follow_floor, onsets, unit_frame
 from torchbss.kernels.cpu.framing import cut_frames, overlap_add
-from torchbss.kernels.cpu.levels import activity, band_levels, band_weights, guide_shares, quiet_level, squared
+from torchbss.kernels.cpu.fusion import generated
 from torchbss.kernels.cpu.matching import assign
 from torchbss.kernels.cpu.passes import correlate, demix, power, quadratic, weighted_demix
 from torchbss.kernels.cpu.past import steer_from_past, subtract_past
@@ -17,5 +17,6 @@ from torchbss.kernels.cpu.regression import prediction_error, regress_on_past
 from torchbss.kernels.cpu.shares import class_priors, onset_shares, seat_merits
 from torchbss.kernels.cpu.smoothing import band_means, pooled_variances
 from torchbss.kernels.cpu.spatial import cluster, covariance_step, gaussian_filter, gaussian_statistics, loaded_inverse
+from torchbss.kernels.cpu.tied import factored_update, pooled_update
 from torchbss.kernels.cpu.tracking import angular_masks, filter_frame, regress_frame, steered_match, track, wiener_rows
 from torchbss.kernels.cpu.updates import covariance, covariance_and_total, update

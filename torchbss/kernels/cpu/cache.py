@@ -52,7 +52,8 @@ class KernelCache(FunctionCache):
 
     def __init__(self, function: Callable[..., None]) -> None:
         super().__init__(function)
-        self._cache_file = _Entries(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        self.entries = _Entries(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
+        self._cache_file = self.entries
 
     def _guard_against_spurious_io_errors(self) -> suppress:
         return suppress(Exception)  # unpickling another installation's code can raise anything

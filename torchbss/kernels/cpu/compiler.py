@@ -42,7 +42,8 @@ inlined: Callable[[Callable], Callable] = numba.njit(no_cpython_wrapper=True, fo
 def _source_digest() -> str:
     """Numba's cache watches only a kernel's own file, and would miss a change to what it calls."""
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), *(folder.with_name(f"{name}.py") for name in WITH_CONSTANTS)]
+    own = sorted(path for path in folder.glob("*.py") if path.stem not in ("emitter", "fusion"))
+    sources = [*own, *(folder.with_name(f"{name}.py") for name in WITH_CONSTANTS)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
 
 
@@ -60,8 +61,8 @@ def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
     names = {**function.__globals__, **constants}
     for name in function.__code__.co_names:
         callee: Any = names.get(name)
-        if getattr(callee, "targetoptions", {}).get("forceinline") and _reads(callee.py_func, constants):
-            names[name] = inlined(_with_constants(callee.py_func, constants))
+        if _is_inlined(callee) and _reads(callee.py_func, constants):
+            names[name] = _specialised(callee.py_func, **constants)
     copy = FunctionType(function.__code__, names)
     labels = [str(getattr(value, "__name__", value)) for value in constants.values()]
     copy.__name__ = "_".join([function.__name__, *labels])
@@ -69,8 +70,20 @@ def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
     return copy
 
 
+@cache
+def _specialised(function: Any, **constants: Any) -> Any:
+    return inlined(_with_constants(function, constants))
+
+
 def _reads(function: Any, constants: dict[str, Any]) -> bool:
-    return not constants.keys().isdisjoint(function.__code__.co_names)
+    """Whether it names one of them, or an inlined function that does."""
+    names = function.__code__.co_names
+    callees = [callee.py_func for name in names if _is_inlined(callee := function.__globals__.get(name))]
+    return not constants.keys().isdisjoint(names) or any(_reads(callee, constants) for callee in callees)
+
+
+def _is_inlined(value: Any) -> bool:
+    return getattr(value, "targetoptions", {}).get("forceinline", False)
 
 
 @cache

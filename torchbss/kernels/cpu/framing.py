@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torchbss.core.memory import fresh
 from torchbss.kernels.cpu.compiler import launch
 from torchbss.kernels.cpu.threads import claim, share
 
@@ -33,7 +34,7 @@ def _cut_frames(team: Any, x: Any, window: Any, frames: Any, hop: int) -> None:
 
 
 def cut_frames(x: Tensor, window: Tensor, hop: int, count: int) -> Tensor:
-    frames = x.new_empty(len(x), count, len(window))
+    frames = fresh(len(x), count, len(window), dtype=x.dtype)
     launch(_cut_frames, frames.numel(), x, window, frames, hop)
     return frames
 

@@ -17,7 +17,8 @@ from numba.core.typing.templates import AbstractTemplate, infer_global, signatur
 from numba.extending import intrinsic, models, register_model
 
 # Numba's cache is keyed by the same features, so machines that share one never load each other's width.
-VECTOR_BITS = 512 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 256
+CODEGEN = cpu_target.target_context.codegen()
+VECTOR_BITS = 512 if "+avx512f" in CODEGEN.magic_tuple()[2] else 256
 FAST = ("contract", "nsz")
 INT = ir.IntType(32)
 
@@ -163,6 +164,11 @@ def real(*arguments: Any) -> Any:
 
 
 @elementwise(is_complex=_never)
+def imaginary(*arguments: Any) -> Any:
+    return arguments[1][1:]
+
+
+@elementwise(is_complex=_never)
 def abs2(*arguments: Any) -> Any:
     builder, a = arguments
     return _multiply(builder, a, conj(builder, a))[:1]
@@ -200,6 +206,17 @@ def if_negative(*arguments: Any) -> Any:
 def width(_: Any, like: types.Type) -> Any:
     """How many lanes hold values like these."""
     return types.intp(like), lambda context, *_: context.get_constant(types.intp, _lanes_of(like).width)
+
+
+@intrinsic
+def keep_rolled(_: Any) -> Any:
+    """Stops LLVM from unrolling the enclosing loop, which would spill its sums and take long to compile."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> None:
+        nothing = ir.InlineAsm(ir.FunctionType(ir.VoidType(), []), "", "", side_effect=True)
+        builder.call(nothing, [], attrs=["convergent", "nounwind"])
+
+    return types.void(), lower
 
 
 def _zero(kind: Callable[[Lanes], Lanes]) -> Any:

@@ -1,6 +1,7 @@
 """Moves lanes between arrays, the stack and scalars."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -12,29 +13,43 @@ from numba.np.arrayobj import populate_array
 from torchbss.kernels.cpu.lanes import INT, Lanes, call_llvm, shuffle, splat, vector_parts
 
 
+def _lanes_at(context: Any, builder: Any, kind: types.Array, shape: Any, value: ir.Value, place: Callable) -> ir.Value:
+    """A dense array of that shape, whose memory is ``place(element, count)``."""
+    sizes = cgutils.unpack_tuple(builder, context.cast(builder, value, shape, types.UniTuple(types.intp, len(shape))))
+    element = context.get_data_type(kind.dtype)
+    itemsize = context.get_constant(types.intp, context.get_abi_sizeof(element))
+    count = itemsize.type(1)
+    strides: list = []
+    for size in reversed(sizes):
+        strides.insert(0, builder.mul(count, itemsize))
+        count = builder.mul(count, size)
+    array = context.make_array(kind)(context, builder)
+    populate_array(array, data=place(element, count), shape=sizes, strides=strides, itemsize=itemsize, meminfo=None)
+    return array._getvalue()
+
+
 def _array_on_stack(allocate: Callable) -> Any:
     def make(_: Any, like: Lanes, shape: types.UniTuple) -> Any:
         kind = types.Array(like, len(shape), "C")
 
         def lower(context: Any, builder: Any, sig: Any, args: tuple) -> ir.Value:
-            sizes = cgutils.unpack_tuple(
-                builder, context.cast(builder, args[1], shape, types.UniTuple(types.intp, len(shape)))
-            )
-            element = context.get_data_type(like)
-            itemsize = count = context.get_constant(types.intp, context.get_abi_sizeof(element))
-            count = count.type(1)
-            strides: list = []
-            for size in reversed(sizes):
-                strides.insert(0, builder.mul(count, itemsize))
-                count = builder.mul(count, size)
-            array = context.make_array(kind)(context, builder)
-            data = allocate(builder, element, count)
-            populate_array(array, data=data, shape=sizes, strides=strides, itemsize=itemsize, meminfo=None)
-            return array._getvalue()
+            return _lanes_at(context, builder, kind, shape, args[1], partial(allocate, builder))
 
         return kind(like, shape), lower
 
     return intrinsic(make)
+
+
+@intrinsic
+def as_lanes(_: Any, scratch: types.Array, shape: types.UniTuple) -> Any:
+    """The memory of a fresh tensor, which is aligned, as lanes of its own type."""
+    kind = types.Array(Lanes(scratch.dtype), len(shape), "C")
+
+    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> ir.Value:
+        data = context.make_array(scratch)(context, builder, args[0]).data
+        return _lanes_at(context, builder, kind, shape, args[1], lambda own, _: builder.bitcast(data, own.as_pointer()))
+
+    return kind(scratch, shape), lower
 
 
 # ``stack(like, shape)``: uninitialised lanes that last until the function returns. Never call it in a loop.
@@ -109,6 +124,17 @@ def store(_: Any, array: types.Array, index: types.BaseTuple, value: Lanes) -> A
                 call_llvm(builder, name, ir.VoidType(), run, pointer, INT(1), mask)
 
     return types.void(array, index, value), lower
+
+
+@intrinsic
+def prefetch(_: Any, array: types.Array, index: types.BaseTuple) -> Any:
+    """Asks for an element to be brought into the second cache. It need not exist."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> None:
+        pointer = builder.bitcast(_pointer(context, builder, array, args[0], index, args[1]), cgutils.voidptr_t)
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))
+
+    return types.void(array, index), lower
 
 
 def _scalar(context: Any, builder: Any, lanes: Lanes, parts: list) -> ir.Value:

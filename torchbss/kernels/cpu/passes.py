@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
+from torchbss.core.memory import fresh
 from torchbss.kernels.cpu.compiler import inlined, launch
 from torchbss.kernels.cpu.lanes import abs2, conj, real, real_zero, width, zero_like
 from torchbss.kernels.cpu.memory import load, registers, stack, store, total
@@ -67,7 +67,7 @@ def _demix(team: Any, W: Any, X: Any, Y: Any) -> None:
 
 
 def demix(W: Tensor, X: Tensor) -> Tensor:
-    Y = X.new_empty(len(X), W.shape[2], *X.shape[2:])
+    Y = fresh(len(X), W.shape[2], *X.shape[2:], dtype=X.dtype)
     launch(_demix, 4 * W.shape[2] * X.numel(), W, X, Y, M=X.shape[1])
     return Y
 
@@ -95,7 +95,7 @@ def _power(team: Any, W: Any, X: Any, P: Any) -> None:
 def _real_pass(kernel: Any, matrices: Tensor, X: Tensor, pooled: bool) -> Tensor:
     batch, channels, bins, frames = X.shape
     sources = matrices.shape[2]
-    out = torch.empty(batch, sources, task_count(X) if pooled else bins, frames, dtype=X.dtype.to_real())
+    out = fresh(batch, sources, task_count(X) if pooled else bins, frames, dtype=X.dtype.to_real())
     launch(kernel, 4 * sources * X.numel(), matrices, X, out, M=channels, N=sources, POOLED=pooled)
     return out.sum(2, keepdim=True) if pooled else out
 
@@ -159,7 +159,7 @@ def _weighted_demix(team: Any, V: Any, weights: Any, X: Any, Y: Any) -> None:
 
 
 def weighted_demix(V: Tensor, weights: Tensor, X: Tensor) -> Tensor:
-    Y = X.new_empty(X.shape)
+    Y = fresh(X.shape, dtype=X.dtype)
     launch(_weighted_demix, 4 * V.shape[2] * X.numel(), V, weights, X, Y, M=X.shape[1], N=V.shape[2])
     return Y
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
-from torchbss.kernels.cpu.compiler import absent, helper, launch
-from torchbss.kernels.cpu.lanes import real_zero, sqrt, width
+from torchbss.core.memory import fresh
+from torchbss.kernels.cpu.compiler import helper, launch
+from torchbss.kernels.cpu.lanes import real_zero, width
 from torchbss.kernels.cpu.memory import load, store, total
 from torchbss.kernels.cpu.threads import claim, share
 from torchbss.kernels.levels import NOISE_BINS, SOURCE_REACH
-from torchbss.kernels.spatial import SILENCE
 
 ROWS_PER_TASK = 64
 
@@ -57,9 +57,7 @@ def band_means(values: Tensor, width: int, reach: int) -> Tensor:
     return out.view(*values.shape[:-1], out.shape[1])
 
 
-def _pooled_variances(
-    team: Any, rows: Any, ratios: Any, mask: Any, out: Any, scratch: Any, classes: int, least: float
-) -> None:
+def _pooled_variances(team: Any, rows: Any, mask: Any, out: Any, scratch: Any, classes: int, least: float) -> None:
     share(team)
     frames, bins = mask.shape[1], rows.shape[1]
     while True:
@@ -69,19 +67,16 @@ def _pooled_variances(
         for r in range(task * ROWS_PER_TASK, min((task + 1) * ROWS_PER_TASK, len(rows))):
             (b, n), row = divmod(r // frames, classes), out[r]
             for f in range(0, bins, width(rows)):
-                value = load(rows, (r, f))
-                if len(ratios):
-                    value *= sqrt(load(ratios, (r, f)) + SILENCE)
-                store(row, (f,), value + least * mask[b, r % frames])
+                store(row, (f,), load(rows, (r, f)) + least * mask[b, r % frames])
             size, reach = (NOISE_BINS, 1) if n == classes - 1 else (1, SOURCE_REACH)
             smooth_bands(row[: -(-bins // size)], row, size, reach, scratch[task])
             for f in range(bins - 1 if size > 1 else 0, 0, -1):
                 row[f] = row[f // NOISE_BINS]
 
 
-def pooled_variances(variances: Tensor, ratios: Tensor | None, mask: Tensor, least: float) -> Tensor:
+def pooled_variances(variances: Tensor, mask: Tensor, least: float) -> Tensor:
     rows = variances.flatten(0, 2)
-    out, steps = rows.new_empty(rows.shape), absent(rows.dtype, 2) if ratios is None else ratios.flatten(0, 2)
+    out = fresh(rows.shape, dtype=rows.dtype)
     scratch = _scratch(rows, SOURCE_REACH)
-    launch(_pooled_variances, 8 * rows.numel(), rows, steps, mask.flatten(1), out, scratch, variances.shape[1], least)
+    launch(_pooled_variances, 8 * rows.numel(), rows, mask.flatten(1), out, scratch, variances.shape[1], least)
     return out.view(variances.shape)

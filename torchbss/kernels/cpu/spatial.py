@@ -172,7 +172,7 @@ def solve_frame(z: Any, C: Any, x: Any, R: Any, variances: Any, pivots: Any) -> 
 def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, results: tuple, block: int) -> None:
     """Filters if there are ``rows``, and else finds the statistics."""
     share(team)
-    (Y, ratios, seen, expected), zero, none, N = results, zero_like(X), real_zero(X), variances.shape[1]
+    (Y, stepped, seen, expected), zero, none, N = results, zero_like(X), real_zero(X), variances.shape[1]
     R, C, W = stack(zero, (N, M, M)), stack(zero, (M, M)), stack(zero, (N, M))
     x, z, pivots = stack(zero, (TILE, M)), registers(zero, (M,)), registers(none, (M,))
     doubled, A, B = stack(none, (N, M * M)), stack(none, (N, M * M)), stack(none, (N, M * M))
@@ -202,18 +202,19 @@ def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, re
                     for m in range(M):
                         y += W[n, m] * z[m]
                     store(Y, (b, n, start + v, f), y * weights[v, n])
-                if len(ratios):
+                if len(stepped):
                     pack(inverses, v, C, none + 1.0, 1.0)
                     pack_outer(outers, v, z)
-            if len(ratios):
+            if len(stepped):
                 traces(fits, doubled, outers)
                 traces(sizes, doubled, inverses)
                 add_weighted(A, weights, outers)
                 add_weighted(B, weights, inverses)
                 for v in range(count):
                     for n in range(N):
-                        store(ratios, (b, n, start + v, f), abs(fits[v, n]) / (abs(sizes[v, n]) + SILENCE))
-        if len(ratios):
+                        ratio = abs(fits[v, n]) / (abs(sizes[v, n]) + SILENCE)
+                        store(stepped, (b, n, start + v, f), weights[v, n] * sqrt(ratio + SILENCE))
+        if len(stepped):
             unpack(R, A)
             scatter(flat(R), seen[own], f, stop)
             unpack(R, B)
@@ -223,10 +224,10 @@ def _gaussian(team: Any, X: Any, covariances: Any, variances: Any, rows: Any, re
 def _gaussian_pass(X: Tensor, R: Tensor, variances: Tensor, rows: Tensor, block: int) -> tuple[Tensor, ...]:
     """One compiled kernel serves both primitives, and the results that are not wanted are empty."""
     Y = X.new_empty(len(X), rows.shape[2], *X.shape[2:])
-    ratios, A, B = (like.new_empty(0 if rows.shape[2] else len(like), *like.shape[1:]) for like in (variances, R, R))
-    results, work = (Y.numpy(), ratios.numpy(), A.flatten(2).numpy(), B.flatten(2).numpy()), R.numel() * block
+    stepped, A, B = (like.new_empty(0 if rows.shape[2] else len(like), *like.shape[1:]) for like in (variances, R, R))
+    results, work = (Y.numpy(), stepped.numpy(), A.flatten(2).numpy(), B.flatten(2).numpy()), R.numel() * block
     launch(_gaussian, work, X, per_bin(R), variances, rows.flatten(2), results, block, M=X.shape[1])
-    return Y, ratios, A, B
+    return Y, stepped, A, B
 
 
 def gaussian_statistics(X: Tensor, R: Tensor, variances: Tensor, block: int) -> tuple[Tensor, ...]:

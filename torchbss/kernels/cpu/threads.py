@@ -1,7 +1,8 @@
 """Runs a kernel on torch's own threads.
 
 A second pool would fight torch's workers, which keep spinning after each operator, for the same cores. A kernel
-starts with ``share(team)``, and then takes tasks with ``claim(team)`` until none is left.
+starts with ``share(team)``, and then takes tasks with ``claim(team)`` until none is left. One that works in phases
+divides each among the team's members instead, with a ``barrier(team)`` between them.
 """
 
 import ctypes
@@ -18,15 +19,17 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 WORK_PER_THREAD = 100_000  # multiply-adds; with fewer, a second thread costs more than it saves
-NEXT_TASK, THREADS, OPENMP = range(3)  # the fields of a team
+NEXT_TASK, THREADS, OPENMP, BARRIER, TEAM_SIZE = range(5)  # the fields of a team
 _RELEASE_THREADS = 1  # omp_pause_soft
 
 # Symbols are looked up through torch's extension, to get the OpenMP runtime that torch itself uses.
-_torch_libraries = ctypes.CDLL(torch._C.__file__)
-_openmp_parallel = ctypes.cast(getattr(_torch_libraries, "GOMP_parallel", 0), ctypes.c_void_p).value
-if hasattr(_torch_libraries, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
+torch_libraries = ctypes.CDLL(torch._C.__file__)
+_openmp_parallel, _openmp_barrier = (
+    ctypes.cast(getattr(torch_libraries, name, 0), ctypes.c_void_p).value for name in ("GOMP_parallel", "GOMP_barrier")
+)
+if hasattr(torch_libraries, "omp_pause_resource_all") and hasattr(os, "register_at_fork"):
     # A child would wait for ever on the threads that only its parent has.
-    os.register_at_fork(before=lambda: _torch_libraries.omp_pause_resource_all(_RELEASE_THREADS))
+    os.register_at_fork(before=lambda: torch_libraries.omp_pause_resource_all(_RELEASE_THREADS))
 
 
 def runs_natively() -> bool:
@@ -34,12 +37,17 @@ def runs_natively() -> bool:
     return bool(_openmp_parallel)
 
 
+def team_for(work: int) -> list[int]:
+    """For a job of about ``work`` multiply-adds."""
+    n_threads = torch.get_num_threads() if work >= 2 * WORK_PER_THREAD else 1
+    return [0, n_threads, _openmp_parallel, _openmp_barrier] if n_threads > 1 and runs_natively() else [0, 1, 0, 0]  # type: ignore[list-item]
+
+
 def run(kernel: Callable[..., None], work: int, *arguments: Any) -> None:
     """Calls ``kernel(team, *arguments)``, a job of about ``work`` multiply-adds."""
-    n_threads = torch.get_num_threads() if work >= 2 * WORK_PER_THREAD else 1
-    if n_threads == 1 or runs_natively():
-        return kernel(np.array([0, n_threads, _openmp_parallel or 0]), *arguments)
-    team = np.array([0, 1, 0])
+    team = np.array(team_for(work))
+    if runs_natively() or work < 2 * WORK_PER_THREAD or (n_threads := torch.get_num_threads()) == 1:
+        return kernel(team, *arguments)
     with ThreadPoolExecutor(n_threads) as pool:
         for job in [pool.submit(kernel, team, *arguments) for _ in range(n_threads)]:
             job.result()
@@ -62,13 +70,16 @@ def claim(_: Any, team: types.Array) -> Any:
 
 @intrinsic
 def share(_: Any, team: types.Array) -> Any:
-    """Calls the enclosing kernel again on every thread of the team, without Python. No task is left afterwards."""
+    """Calls the enclosing kernel again on every thread of the team, without Python, and says whether it did.
 
-    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> None:
+    No task is left afterwards.
+    """
+
+    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> ir.Value:
         kernel, int32 = builder.function, ir.IntType(32)
         threads, openmp = (_field(context, builder, team, args[0], index) for index in (THREADS, OPENMP))
         count = builder.load(threads)
-        with builder.if_then(builder.icmp_signed(">", count, count.type(1))):
+        with builder.if_then(is_shared := builder.icmp_signed(">", count, count.type(1))):
             builder.store(count.type(1), threads)
             packed = cgutils.alloca_once_value(builder, cgutils.make_anonymous_struct(builder, kernel.args))
             entry = ir.Function(builder.module, ir.FunctionType(ir.VoidType(), [packed.type]), f"{kernel.name}.thread")
@@ -81,5 +92,18 @@ def share(_: Any, team: types.Array) -> Any:
             kind = ir.FunctionType(ir.VoidType(), [entry.type, packed.type, int32, int32])
             parallel = builder.inttoptr(builder.load(openmp), kind.as_pointer())
             builder.call(parallel, [entry, packed, builder.trunc(count, int32), int32(0)])
+        return is_shared
+
+    return types.boolean(team), lower
+
+
+@intrinsic
+def barrier(_: Any, team: types.Array) -> Any:
+    """Waits for all the threads that :func:`share` started."""
+
+    def lower(context: Any, builder: Any, sig: Any, args: tuple) -> None:
+        address = builder.load(_field(context, builder, team, args[0], BARRIER))
+        with builder.if_then(builder.icmp_signed("!=", address, address.type(0))):
+            builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
 
     return types.void(team), lower

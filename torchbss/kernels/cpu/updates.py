@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchbss.kernels.cpu.bins import gather, scatter
 from torchbss.kernels.cpu.compiler import absent, helper, inlined, launch, per_bin
-from torchbss.kernels.cpu.lanes import VECTOR_BITS, abs2, conj, real, real_zero, rsqrt, width, zero_like
+from torchbss.kernels.cpu.lanes import VECTOR_BITS, abs2, conj, keep_rolled, real, real_zero, rsqrt, width, zero_like
 from torchbss.kernels.cpu.matrices import SWEEPS
 from torchbss.kernels.cpu.memory import flat, get_lane, load, registers, set_lane, stack, total
 from torchbss.kernels.cpu.passes import next_task
@@ -19,10 +19,12 @@ from torchbss.kernels.reference import FLOOR
 from torchbss.kernels.rules import LOADING, RULES
 
 TILE = 12288 // VECTOR_BITS  # vectors of frames that are split into their parts at a time, to stay in the first cache
+MOST_ROWS = 5 if VECTOR_BITS == 256 else 13  # whose sums fit the registers beside a product's parts; one more without
+MOST_KEPT = 2**20 // VECTOR_BITS  # complex vectors, or 256 KiB, on the stack
 GIVEN, LAPLACE, CUBIC = range(3)
 
 # Constants that ``launch`` replaces.
-M = N = 0
+M = ROWS = 0
 SWEEP: Any = None
 ROWS_ONLY = False  # a gradient rule needs only each w_n V_n, which takes M times less work than V_n
 
@@ -30,44 +32,58 @@ ROWS_ONLY = False  # a gradient rule needs only each w_n V_n, which takes M time
 @inlined
 def accumulate(V: Any, lane: int, x: Any, weights: Any, count: int) -> None:
     """Adds a tile's ``sum_t weights_n x x^H`` to the lower triangles in one lane of ``V``."""
-    diagonal, sums = registers(real_zero(x), (N,)), registers(zero_like(x), (N,))
+    diagonal, sums = registers(real_zero(x), (ROWS,)), registers(zero_like(x), (ROWS,))
+    products, groups = registers(zero_like(x), (TILE,)), (ROWS + MOST_ROWS) // (MOST_ROWS + 1)
+    group = (ROWS + groups - 1) // groups
     for i in range(M):
-        for n in range(N):
+        for n in range(ROWS):
             diagonal[n] = real_zero(x)
         for v in range(count):
+            keep_rolled()
             power = abs2(x[v, i])
-            for n in range(N):
+            for n in range(ROWS):
                 diagonal[n] += weights[v, n] * power
-        for n in range(N):
+        for n in range(ROWS):
             set_lane(V, (n, i, i), lane, get_lane(V, (n, i, i), lane) + total(diagonal[n]))
         for j in range(i):
-            for n in range(N):
-                sums[n] = zero_like(x)
-            for v in range(count):
-                product = x[v, i] * conj(x[v, j])
-                for n in range(N):
-                    sums[n] += weights[v, n] * product
-            for n in range(N):
-                set_lane(V, (n, i, j), lane, get_lane(V, (n, i, j), lane) + total(sums[n]))
+            if ROWS > MOST_ROWS:
+                for v in range(count):
+                    keep_rolled()
+                    products[v] = x[v, i] * conj(x[v, j])
+            for first in range(0, ROWS, group):
+                start = min(first, ROWS - group)
+                for n in range(group):
+                    sums[n] = zero_like(x)
+                for v in range(count):
+                    keep_rolled()
+                    product = products[v] if ROWS > MOST_ROWS else x[v, i] * conj(x[v, j])
+                    for n in range(group):
+                        sums[n] += weights[v, start + n] * product
+                for n in range(group):
+                    if start + n >= first:
+                        place = start + n, i, j
+                        set_lane(V, place, lane, get_lane(V, place, lane) + total(sums[n]))
 
 
 @inlined
 def accumulate_rows(V: Any, h: Any, lane: int, x: Any, weights: Any, scores: Any, count: int) -> None:
     """Subtracts a tile's ``sum_t scores_n x^H`` from ``h``, and adds the trace of ``V_n`` to its first element."""
-    traces, sums = registers(real_zero(x), (N,)), registers(zero_like(x), (M,))
-    for n in range(N):
+    traces, sums = registers(real_zero(x), (ROWS,)), registers(zero_like(x), (M,))
+    for n in range(ROWS):
         traces[n] = real_zero(x)
     for v in range(count):
+        keep_rolled()
         power = real_zero(x)
         for m in range(M):
             power += abs2(x[v, m])
-        for n in range(N):
+        for n in range(ROWS):
             traces[n] += weights[v, n] * power
-    for n in range(N):
+    for n in range(ROWS):
         set_lane(V, (n, 0, 0), lane, get_lane(V, (n, 0, 0), lane) + total(traces[n]))
         for m in range(M):
             sums[m] = zero_like(x)
         for v in range(count):
+            keep_rolled()
             for m in range(M):
                 sums[m] += scores[v, n] * conj(x[v, m])
         for m in range(M):
@@ -75,26 +91,47 @@ def accumulate_rows(V: Any, h: Any, lane: int, x: Any, weights: Any, scores: Any
 
 
 @inlined
+def mirror(V: Any) -> None:
+    for n in range(ROWS):
+        for i in range(M):
+            for j in range(i):
+                V[n, j, i] = conj(V[n, i, j])
+
+
+@inlined
+def weight_of(power: Any, contrast: int) -> Any:
+    return rsqrt(power + FLOOR) if contrast == LAPLACE else power
+
+
+@inlined
 def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scratch: tuple, contrast: int) -> None:
-    """Fills the first matrices of ``V`` with a task's covariances or, for ``ROWS_ONLY``, as :func:`accumulate_rows`."""
-    (b, first, stop), (x, weights, scores, rows) = task, scratch
-    for n in range(N):
+    """Fills the first matrices of ``V`` with a task's covariances or, for ``ROWS_ONLY``, as :func:`accumulate_rows`.
+
+    The scratch holds one tile of the signal or, if it is longer, all the task's, which later iterations find there.
+    """
+    (b, first, stop, iteration), (signal, weights, scores, rows) = task, scratch
+    vectors, keeps = (X.shape[3] + width(X) - 1) // width(X), len(signal) > TILE
+    for n in range(ROWS):
         for i in range(M):
             h[n, i] = zero_like(X)
             for j in range(M):
                 V[n, i, j] = zero_like(X)
     for f in range(first, stop):
         if contrast != GIVEN:
-            for n in range(N):
+            for n in range(ROWS):
                 for m in range(M):
                     rows[n, m] = zero_like(X) + get_lane(W, (n, m), f - first)
         for start in range(0, X.shape[3], TILE * width(X)):
             count = min(TILE, (X.shape[3] - start + width(X) - 1) // width(X))
-            for v in range(count):
-                t = start + v * width(X)
+            x = signal[keeps * ((f - first) * vectors + start // width(X)) :]
+            for v in range(0 if keeps and iteration else count):
+                keep_rolled()
                 for m in range(M):
-                    x[v, m] = load(X, (b, m, f, t))
-                for n in range(N):
+                    x[v, m] = load(X, (b, m, f, start + v * width(X)))
+            for v in range(count):
+                keep_rolled()
+                t = start + v * width(X)
+                for n in range(ROWS):
                     if contrast == GIVEN:
                         own = (b, n, min(f, given.shape[2] - 1), t)
                         weights[v, n] = load(given, own) if n < given.shape[1] else real_zero(X) + 1.0
@@ -102,17 +139,14 @@ def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scrat
                         y = rows[n, 0] * x[v, 0]
                         for m in range(1, M):
                             y += rows[n, m] * x[v, m]
-                        weights[v, n] = rsqrt(abs2(y) + FLOOR) if contrast == LAPLACE else abs2(y)
+                        weights[v, n] = weight_of(abs2(y), contrast)
                         if ROWS_ONLY:
                             scores[v, n] = weights[v, n] * y
             if ROWS_ONLY:
                 accumulate_rows(V, h, f - first, x, weights, scores, count)
             else:
                 accumulate(V, f - first, x, weights, count)
-    for n in range(N):
-        for i in range(M):
-            for j in range(i):
-                V[n, j, i] = conj(V[n, i, j])
+    mirror(V)
 
 
 @helper
@@ -150,8 +184,10 @@ def update_kernel(
     share(team)
     contrast, exponent, n_iter, scaled, is_gradient = settings
     zero, has_prior = zero_like(X), len(priors) > 0
-    W, h, V, prior = stack(zero, (M, M)), stack(zero, (M, M)), stack(zero, (M, M, M)), stack(zero, (N, M + 1, M))
-    scratch = stack(zero, (TILE, M)), stack(real_zero(X), (TILE, N)), stack(zero, (TILE, N)), stack(zero, (N, M))
+    W, h, V, prior = stack(zero, (M, M)), stack(zero, (M, M)), stack(zero, (M, M, M)), stack(zero, (ROWS, M + 1, M))
+    vectors = min(width(X), X.shape[2]) * ((X.shape[3] + width(X) - 1) // width(X))
+    signal = stack(zero, (max(vectors, TILE) if n_iter > 1 and vectors * M <= MOST_KEPT else TILE, M))
+    scratch = signal, stack(real_zero(X), (TILE, ROWS)), stack(zero, (TILE, ROWS)), stack(zero, (ROWS, M))
     while True:
         b, first, stop = next_task(team, X, width(X))
         if b >= len(X):
@@ -159,7 +195,7 @@ def update_kernel(
         gather(flat(W), old[b], first, stop)
         for iteration in range(n_iter):
             if iteration == 0 or contrast != GIVEN or has_prior:  # given weights give the same covariances again
-                weighted_sums(V, h, W, X, given, (b, first, stop), scratch, contrast)
+                weighted_sums(V, h, W, X, given, (b, first, stop, iteration), scratch, contrast)
                 if has_prior:
                     gather(flat(prior), priors[b], first, stop)
                 prepare(V, h, W, prior, frames[b], has_prior, steps[b] * is_gradient, ROWS_ONLY)
@@ -174,7 +210,7 @@ def update_settings(contrast: str, rule: str, exponent: float, n_iter: int) -> t
 
 def update_constants(channels: int, rule: str, own_weights: bool) -> dict[str, Any]:
     rows_only = own_weights and RULES[rule].is_gradient and channels > 2
-    return {"M": channels, "N": channels, "SWEEP": SWEEPS[rule], "ROWS_ONLY": rows_only}
+    return {"M": channels, "ROWS": channels, "SWEEP": SWEEPS[rule], "ROWS_ONLY": rows_only}
 
 
 def update(
@@ -205,13 +241,13 @@ def update(
 def _covariance(team: Any, X: Any, given: Any, out: Any) -> None:
     share(team)
     zero = zero_like(X)
-    V, x, unused = stack(zero, (N, M, M)), stack(zero, (TILE, M)), stack(zero, (N, M))
-    scratch = x, stack(real_zero(X), (TILE, N)), unused, unused
+    V, x, unused = stack(zero, (ROWS, M, M)), stack(zero, (TILE, M)), stack(zero, (ROWS, M))
+    scratch = x, stack(real_zero(X), (TILE, ROWS)), unused, unused
     while True:
         b, first, stop = next_task(team, X, width(X))
         if b >= len(X):
             return
-        weighted_sums(V, unused, unused, X, given, (b, first, stop), scratch, GIVEN)
+        weighted_sums(V, unused, unused, X, given, (b, first, stop, 0), scratch, GIVEN)
         scatter(flat(V), out[b], first, stop)
 
 
@@ -227,5 +263,5 @@ def _covariances(X: Tensor, weights: Tensor, sources: int) -> Tensor:
     """Matrices past the rows of ``weights`` have weights of one."""
     batch, channels, bins, _ = X.shape
     V = X.new_empty(batch, bins, sources, channels, channels)
-    launch(_covariance, X.numel() * (sources * channels + 8), X, weights, per_bin(V), M=channels, N=sources)
+    launch(_covariance, X.numel() * (sources * channels + 8), X, weights, per_bin(V), M=channels, ROWS=sources)
     return V

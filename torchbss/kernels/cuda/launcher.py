@@ -27,10 +27,14 @@ def tiles(size: int, tile: int) -> int:
     return -(-size // tile)
 
 
-def _plain(tensor: Tensor) -> Tensor:
-    """Dense, real and aligned, so that a complex number is one load."""
+def require_device(tensor: Tensor) -> None:
     if tensor.is_cpu and not INTERPRETED:
         raise ValueError("the triton back end runs on CUDA tensors, or on the CPU with TRITON_INTERPRET=1")
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Dense, real and aligned, so that a complex number is one load."""
+    require_device(tensor)
     tensor = tensor.resolve_conj().resolve_neg().contiguous()
     tensor = tensor.clone() if tensor.data_ptr() % 16 else tensor
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor

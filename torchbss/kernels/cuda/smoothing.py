@@ -6,7 +6,6 @@ from torch import Tensor
 
 from torchbss.kernels import levels
 from torchbss.kernels.cuda.launcher import kernel, launch, padded, tiles
-from torchbss.kernels.cuda.pairs import SILENCE
 from torchbss.kernels.cuda.passes import own_tile
 
 SOURCE_REACH, NOISE_BINS = tl.constexpr(levels.SOURCE_REACH), tl.constexpr(levels.NOISE_BINS)
@@ -16,7 +15,6 @@ TILE = 128
 @triton.jit
 def _smoothed_means(
     values: tl.tensor,
-    ratios: tl.tensor,
     first: tl.tensor,
     size: tl.tensor,
     band: tl.tensor,
@@ -24,14 +22,12 @@ def _smoothed_means(
     MEMBERS: tl.constexpr,
     REACH: tl.constexpr,
 ) -> tl.tensor:
-    """Of the row that starts at ``first``, times the roots of any ``ratios``."""
+    """Of the row that starts at ``first``."""
     member, summed = tl.arange(0, MEMBERS)[None, :], tl.zeros((band.shape[0], MEMBERS), values.dtype.element_ty)
     for shift in tl.static_range(-REACH, REACH + 1):
         near = tl.minimum(tl.maximum(band + shift, 0), (size - 1) // WIDTH)
         place = first + tl.minimum(near[:, None] * WIDTH + member, size - 1)
         value = tl.load(values + place, member < WIDTH, 0.0)
-        if ratios is not None:
-            value *= tl.sqrt(tl.load(ratios + place) + SILENCE)
         summed += value * (0.5 if shift * shift == REACH * REACH else 1.0)
     return tl.sum(summed, 1) / (2 * REACH * WIDTH)
 
@@ -48,7 +44,7 @@ def _band_means(
 ) -> None:
     bands = tl.cdiv(size, WIDTH)
     row, band = own_tile(bands, BANDS)
-    means = _smoothed_means(values, None, row * size, size, band, WIDTH, MEMBERS, REACH)
+    means = _smoothed_means(values, row * size, size, band, WIDTH, MEMBERS, REACH)
     tl.store(out + row * bands + band, means, band < bands)
 
 
@@ -63,7 +59,6 @@ def band_means(values: Tensor, width: int, reach: int) -> Tensor:
 def _pooled_variances(
     values: tl.tensor,
     out: tl.tensor,
-    ratios: tl.tensor,
     mask: tl.tensor,
     N: int,
     T: int,
@@ -74,14 +69,14 @@ def _pooled_variances(
     row, f = own_tile(F, TILE)
     if row // T % N == N - 1:
         band = tl.min(f, 0) // NOISE_BINS + tl.arange(0, TILE // NOISE_BINS)
-        means = _smoothed_means(values, ratios, row * F, F, band, NOISE_BINS, NOISE_BINS, 1)
+        means = _smoothed_means(values, row * F, F, band, NOISE_BINS, NOISE_BINS, 1)
         pooled = tl.reshape(means[:, None].broadcast_to(TILE // NOISE_BINS, NOISE_BINS), TILE)
     else:
-        pooled = _smoothed_means(values, ratios, row * F, F, f, 1, 1, SOURCE_REACH)
+        pooled = _smoothed_means(values, row * F, F, f, 1, 1, SOURCE_REACH)
     tl.store(out + row * F + f, pooled + LEAST * tl.load(mask + row // T // N * T + row % T), f < F)
 
 
-def pooled_variances(variances: Tensor, ratios: Tensor | None, mask: Tensor, least: float) -> Tensor:
+def pooled_variances(variances: Tensor, mask: Tensor, least: float) -> Tensor:
     out, programs = variances.new_empty(variances.shape), variances.shape[:3].numel() * tiles(variances.shape[3], TILE)
-    launch(_pooled_variances, programs, variances, out, ratios, mask, *variances.shape[1:], LEAST=least, TILE=TILE)
+    launch(_pooled_variances, programs, variances, out, mask, *variances.shape[1:], LEAST=least, TILE=TILE)
     return out

@@ -256,7 +256,7 @@ def _gaussian(
         else:
             products = _outer(z)
             ratios = tl.abs(entry_sum(_doubled(R) * products)) / (tl.abs(entry_sum(_doubled(R) * H)) + SILENCE)
-            store_real(out, point, ratios, (n < K) & inside)
+            store_real(out, point, weights * tl.sqrt(ratios + SILENCE), (n < K) & inside)
             A, B = A + weights * products, B + weights * H
     if rows is None:
         entry = ((place * N + n) * M + i) * M + j
