@@ -5,6 +5,9 @@ from importlib.util import find_spec
 
 import torch
 
+from torchbss.kernels import first_call
+
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 collect_ignore = [] if find_spec("triton") else ["torchbss/kernels/cuda"]
+first_call.forgo()  # whichever test comes first must run the kernels too

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchbss.core.batches import check_lengths
 from torchbss.core.channels import check_channel_count
 from torchbss.core.precision import full_precision
+from torchbss.kernels.first_call import first_call
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class SpectralSeparator(nn.Module):
         check_channel_count(X.shape[-3], tuple(X.shape), "(..., channel, freq, frame)")
         batch_shape = X.shape[:-3]
         flat = X.reshape(-1, *X.shape[-3:]).to(torch.promote_types(X.dtype, torch.complex64))
-        with full_precision(X):
+        with full_precision(X), first_call():
             solution = self._solve(flat, check_lengths(lengths, X, batch_shape), batch_shape, **inputs)
         return solution.map(lambda value: value.reshape(batch_shape + value.shape[1:]))
 

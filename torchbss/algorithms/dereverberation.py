@@ -12,6 +12,7 @@ from torchbss.core.batches import check_lengths
 from torchbss.core.options import one_of, whole_number
 from torchbss.core.precision import full_precision
 from torchbss.kernels import ops
+from torchbss.kernels.first_call import first_call
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
 from torchbss.parts.scaling import reference_gains
@@ -61,7 +62,7 @@ class WPE(nn.Module):
         if not isinstance(X, Tensor) or not X.is_complex() or X.ndim < 3 or 0 in X.shape:
             raise ValueError("the input must be a complex tensor (..., channel, freq, frame)")
         flat = X.reshape(-1, *X.shape[-3:]).to(torch.promote_types(X.dtype, torch.complex64))
-        with full_precision(X):
+        with full_precision(X), first_call():
             return self.fit(flat, check_lengths(lengths, X, X.shape[:-3]))[0].reshape(X.shape)
 
     def fit(self, X: Tensor, lengths: Tensor | None) -> tuple[Tensor, Callable[[Tensor], Tensor]]:

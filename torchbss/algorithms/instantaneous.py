@@ -15,6 +15,7 @@ from torchbss.core.batches import check_lengths
 from torchbss.core.channels import MAX_CHANNELS
 from torchbss.core.options import whole_number
 from torchbss.core.precision import full_precision
+from torchbss.kernels.first_call import first_call
 from torchbss.parts.constraint import ScaledGradient
 from torchbss.parts.models import nonlinearity_model
 
@@ -85,7 +86,7 @@ class ICA(nn.Module):
         inputs = {name: value for name, value in inputs.items() if value is not None}
         is_wide = x.shape[-2] > MAX_CHANNELS and not inputs and self.loop_options <= {"nonlinearity", "step_size"}
         if is_wide or (self.is_adaptive and not inputs):
-            with full_precision(x):
+            with full_precision(x), first_call():
                 return self._item_by_item(x, lengths, history)
         return self._by_loop(_centred(x, lengths) if self.centre else x, lengths, history=history, **inputs)
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 
 from torchbss.cli.arguments import PASSED_ON, parser
 from torchbss.io.messages import complain
@@ -32,15 +33,27 @@ def _exit_on_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+def _loaded(name: str) -> ModuleType:
+    """Importing torch makes a million objects that stay, which the collector would walk again and again."""
+    if name not in sys.modules:
+        gc.disable()
+        try:
+            import_module(name)
+        finally:
+            gc.freeze()
+            gc.enable()
+    return sys.modules[name]
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     atexit.register(gc.freeze)  # the last collections would walk all of torch's objects, for up to a second
     try:
         if argv and argv[0] in PASSED_ON:
-            return import_module(PASSED_ON[argv[0]].module).main(argv[1:])
+            return _loaded(PASSED_ON[argv[0]].module).main(argv[1:])
         options = vars(parser().parse_args(argv))
         with _exit_on_signals():
-            return import_module(f"torchbss.cli.{options.pop('command')}").run(**options)
+            return _loaded(f"torchbss.cli.{options.pop('command')}").run(**options)
     except (ValueError, OSError) as error:
         complain(error)
         return 1

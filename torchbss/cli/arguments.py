@@ -110,7 +110,16 @@ def parser() -> ArgumentParser:
     about = "print versions and devices, check every kernel against plain torch, and time the default"
     doctor = commands.add_parser("doctor", help=about, description=about)
 
-    for command in (separate, demo, doctor):
+    about = "compile the kernels ahead, for a cluster, an image, or many short runs"
+    ahead = commands.add_parser("compile", help=about, description=about)
+    add, counts = ahead.add_argument, {"metavar": "LIST", **_list_of(_channel_range)}
+    add("--channels", help="channel counts, such as 2,4 or 2-8 (default: 2)", **counts)
+    add("-n", "--sources", help="counts of talkers (default: 1-3)", **counts)
+    add("--methods", nargs="+", default=["auto"], metavar="NAME", help="default: auto")
+    add("--rates", nargs="+", type=int, default=[16000], metavar="HZ", help="default: 16000")
+    add("--double", action="store_true", help="for double precision")
+
+    for command in (separate, demo, doctor, ahead):
         command.add_argument("--device", help="cpu, cuda, cuda:1 and so on (default: cuda if there is one)")
     for name, passed_on in PASSED_ON.items():
         commands.add_parser(name, help=passed_on.help)

@@ -30,6 +30,7 @@ from torchbss.core.rttm import read_rttm, rttm_text
 from torchbss.core.turns import speaking_times
 from torchbss.io.audio import Recording, open_audio, write_rows
 from torchbss.io.messages import complain, say
+from torchbss.kernels.first_call import first_call
 from torchbss.parts.faults import ONE_CHANNEL, SILENT
 from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.separation import Separation
@@ -92,7 +93,8 @@ def run(
     failures = 0
     for job in tqdm(jobs, unit="file", leave=False, disable=None if len(jobs) > 1 else True):
         try:
-            _separate_job(job, settings, overwrite, protected)
+            with first_call():
+                _separate_job(job, settings, overwrite, protected)
         except (ValueError, OSError, MemoryError, RuntimeError) as error:
             name, cause = str(job.paths[0]), str(error).partition("\n")[0] or "out of memory"
             named = any(str(path) in str(error) for path in job.paths)

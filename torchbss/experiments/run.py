@@ -23,6 +23,7 @@ from torchbss.experiments.evaluation import Scorer
 from torchbss.experiments.loading import prepared, signals_end_the_job
 from torchbss.experiments.overrides import describe
 from torchbss.experiments.scenes import Supply
+from torchbss.kernels import first_call
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
@@ -143,6 +144,7 @@ def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Itera
 
 def run_job(sweep: Sweep) -> None:
     """Finish one shard of one cell. Failures are stored, not raised, so that the other jobs go on."""
+    first_call.forgo()
     run, identity = sweep.run, sweep.identity()
     writer, stop = store.Writer(run, identity), run / "stop"
     if not (run / "cells" / f"{writer.cell}.json").exists():  # the code or the audio changed while this job waited

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchbss.kernels import comparison
+from torchbss.kernels import comparison, first_call
 
 # name: (module, the device on which it is the automatic choice)
 BACKENDS = {"reference": ("reference", None), "numba": ("cpu", "cpu"), "triton": ("cuda", "cuda")}
@@ -59,7 +59,7 @@ def _give_up(name: str, error: Exception) -> None:
 
 def _guarded(name: str, specification: Primitive, device: torch.device, *inputs: Any) -> Any:
     try:
-        return _kernel(name, specification, device)(*inputs)
+        return first_call.attempt(_kernel(name, specification, device), specification, inputs)
     except (torch.OutOfMemoryError, MemoryError):
         raise
     except Exception as error:  # a missing C compiler, an old driver and a compiler's fault each raise their own kind

@@ -6,8 +6,6 @@ paired with itself or its neighbours in time, so noise adds nothing, and a set's
 
 import numpy as np
 import torch
-from scipy.cluster.hierarchy import fcluster, linkage
-from scipy.spatial.distance import squareform
 from torch import Tensor
 
 from torchbss.parts.fingerprints import Prints
@@ -34,6 +32,29 @@ def _correlations(sums: np.ndarray) -> np.ndarray:
     return agreement / np.outer(scale, scale) * (1 - np.eye(len(scale)))
 
 
+def average_linkage(distances: np.ndarray, limit: float) -> np.ndarray:
+    """Each point's group, once no two groups have a mean distance within ``limit``.
+
+    All mutual nearest neighbours merge at once. SciPy's takes longer to import than a short clip does to separate.
+    """
+    sums, sizes, labels = (
+        np.triu(distances, 1) + np.triu(distances, 1).T,
+        np.ones(len(distances)),
+        np.arange(len(distances)),
+    )
+    while True:
+        means, own = sums / np.outer(sizes, sizes), np.arange(len(sizes))
+        means[own, own] = np.inf
+        nearest = means.argmin(1)
+        leaves = (nearest[nearest] == own) & (nearest < own) & (means[own, nearest] <= limit)
+        if not leaves.any():
+            return labels
+        for values in (sums, sums.T, sizes):
+            values[nearest[leaves]] += values[leaves]
+        labels = (np.cumsum(~leaves) - 1)[np.where(leaves, nearest, own)][labels]
+        sums, sizes = sums[~leaves][:, ~leaves], sizes[~leaves]
+
+
 def _first_groups(sums: np.ndarray) -> np.ndarray:
     """``(group, print)`` of ones, by average linkage. A print's scale is its agreement with its three best matches."""
     agreement = sums[0] / (sums[1] + DOUBT)
@@ -43,9 +64,9 @@ def _first_groups(sums: np.ndarray) -> np.ndarray:
         return np.zeros((0, len(scale)))
     alike = agreement[np.ix_(clear, clear)] / np.sqrt(np.outer(scale[clear], scale[clear]))
     alike[np.abs(clear[:, None] - clear) <= NEIGHBOURS] = ALIKE
-    labels = fcluster(linkage(squareform((1 - alike).clip(0), checks=False), "average"), 1 - ALIKE, "distance")
-    members = np.zeros((labels.max(), len(scale)))
-    members[labels - 1, clear] = 1
+    labels = average_linkage((1 - alike).clip(0), 1 - ALIKE)
+    members = np.zeros((labels.max() + 1, len(scale)))
+    members[labels, clear] = 1
     return members[(members.sum(1) >= 3) & ((members @ sums[1] * members).sum(1) > 0)]
 
 

@@ -15,6 +15,7 @@ from torchbss.core.channels import MAX_SOURCES, as_waveform
 from torchbss.core.options import check_sample_rate, optional_count, whole_number
 from torchbss.core.rttm import read_rttm
 from torchbss.core.turns import numbered, within
+from torchbss.kernels.first_call import first_call
 from torchbss.parts.directions import DirectionFinder
 from torchbss.pipeline import meetings
 from torchbss.pipeline.driver import Driver
@@ -107,7 +108,8 @@ class Separator(nn.Module):
         if "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export():
             raise ValueError("a Separator cannot be exported to ONNX, which has no complex tensors: use torch.export")
         x = as_waveform(x)
-        y = self._driver(x, lengths, device, inputs)(x.reshape(1, -1, *x.shape[-2:]))
+        with first_call():
+            y = self._driver(x, lengths, device, inputs)(x.reshape(1, -1, *x.shape[-2:]))
         return y.reshape(x.shape[:-2] + y.shape[2:])
 
     def solve(self, x: Any, lengths: Any = None, *, device: Any = None, **inputs: Any) -> Separation:
@@ -115,7 +117,9 @@ class Separator(nn.Module):
         signal = as_waveform(x)
         driver = self._driver(signal, lengths, device, inputs)
         flat = stft.trimmed(signal.reshape(-1, *signal.shape[-2:]), driver.context.lengths).clone()
-        sources, known = driver(flat[None])[0], [driver.turns_of(item) for item in range(len(flat))]
+        with first_call():
+            sources = driver(flat[None])[0]
+        known = [driver.turns_of(item) for item in range(len(flat))]
         findings = Findings(flat, sources, driver.context, known, {item for item, _ in driver.notes})
         notes = [f"item {item}: {text}" if signal.ndim > 2 else text for item, text in driver.notes]
         return Separation(findings, notes, x, lambda other: driver(torch.stack([flat, other]))[1])

@@ -55,5 +55,10 @@ class KernelCache(FunctionCache):
         self.entries = _Entries(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
         self._cache_file = self.entries
 
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        """Numba's own first loads all that its compiler needs, for a quarter of a second."""
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, context)
+
     def _guard_against_spurious_io_errors(self) -> suppress:
         return suppress(Exception)  # unpickling another installation's code can raise anything

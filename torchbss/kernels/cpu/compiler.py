@@ -15,6 +15,7 @@ import torch
 
 from torchbss.kernels.cpu import threads
 from torchbss.kernels.cpu.cache import KernelCache
+from torchbss.kernels.first_call import before_compiling
 
 if numba.config.DISABLE_JIT:  # the automatic choice then falls back to plain torch
     raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels only exist as machine code")
@@ -92,7 +93,7 @@ def compiled(function: Any, **constants: Any) -> Callable[..., None]:
     with suppress(RuntimeError, OSError):  # no folder is writable, so each process compiles for itself
         kernel._cache = KernelCache(kernel.py_func)
     build = kernel._compiler.compile
-    kernel._compiler.compile = lambda *signature: (_announce(), build(*signature))[1]
+    kernel._compiler.compile = lambda *signature: (before_compiling(), _announce(), build(*signature))[-1]
     return kernel
 
 

@@ -19,6 +19,7 @@ from torchbss.kernels.cpu import threads
 from torchbss.kernels.cpu.cache import KernelCache
 from torchbss.kernels.cpu.emitter import Emitter
 from torchbss.kernels.cpu.lanes import CODEGEN
+from torchbss.kernels.first_call import before_compiling
 from torchbss.kernels.fusion import launches
 from torchbss.kernels.fusion.programs import Memory, Plan, trace
 
@@ -73,6 +74,7 @@ def _build(function: Any, variant: tuple) -> tuple[Memory, launches.Launch]:
         with suppress(Exception):  # whatever cannot be loaded is compiled
             found = _entries().load(name)
         if found is None:
+            before_compiling()
             found = _compiled(function, variant, name)
             with suppress(RuntimeError, OSError):  # no folder is writable, or the disk is full
                 is_ours and _entries().save(name, found)

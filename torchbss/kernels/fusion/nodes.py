@@ -132,12 +132,14 @@ def walk(roots: Iterable[Node], known: Any = ()) -> Iterator[Node]:
             pending += [(top, True), *((part, False) for part in reversed(top.parts))]
 
 
-def evaluate(size: Size, sizes: Sequence[int]) -> Any:
+def evaluate(size: Size, sizes: Sequence[int], known: dict[Node, Any]) -> Any:
     if not isinstance(size, Node):
         return size
     if size.op in ("constant", "size"):
         return size.arguments[0] if size.op == "constant" else sizes[size.arguments[0]]
-    return ON_NUMBERS[size.op](*(evaluate(part, sizes) for part in size.parts))
+    if size not in known:
+        known[size] = ON_NUMBERS[size.op](*[evaluate(part, sizes, known) for part in size.arguments])
+    return known[size]
 
 
 def step(offset: Node, index: int) -> int | None:

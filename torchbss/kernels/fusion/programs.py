@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -133,9 +133,9 @@ class Plan(NamedTuple):
 
 def plan(memory: Memory, layouts: Sequence[Layout], numbers: list[int]) -> Plan | None:
     """None if the sizes break what the trace assumed, or an item is empty or too large for an offset."""
-    items = max(layout.shape[0] for layout in layouts)
+    items, value = max(layout.shape[0] for layout in layouts), partial(evaluate, sizes=numbers, known={})
     results, scratch = (
-        [(dtype, torch.Size(max(evaluate(size, numbers), 0) for size in shape)) for dtype, shape in kinds]
+        [(dtype, torch.Size(max(value(size), 0) for size in shape)) for dtype, shape in kinds]
         for kinds in (memory.results, memory.scratch)
     )
     sizes = [shape.numel() for _, shape in results + scratch]
@@ -143,7 +143,7 @@ def plan(memory: Memory, layouts: Sequence[Layout], numbers: list[int]) -> Plan 
     if (
         not 0 < min(sizes) <= max(sizes + spans) < 2**30
         or any(layout.shape[0] not in (1, items) for layout in layouts)
-        or any(evaluate(a, numbers) != evaluate(b, numbers) for a, b in memory.assumed)
+        or any(value(a) != value(b) for a, b in memory.assumed)
     ):
         return None
     offsets = [0]
@@ -151,4 +151,4 @@ def plan(memory: Memory, layouts: Sequence[Layout], numbers: list[int]) -> Plan 
         offsets.append(offsets[-1] - items * shape.numel() * dtype.itemsize // -ALIGNMENT * ALIGNMENT)
     strides = [layout.strides[0] * (layout.shape[0] > 1) for layout in layouts] + sizes
     shapes = [(dtype, (items, *shape[1:])) for dtype, shape in results]
-    return Plan(items, shapes, offsets, strides + numbers, [evaluate(work, numbers) for work in memory.work])
+    return Plan(items, shapes, offsets, strides + numbers, [value(work) for work in memory.work])

@@ -1,0 +1,68 @@
+"""Spares a short first separation the wait for the compiler: what is not compiled yet runs as plain torch.
+
+Compiling takes seconds that one short clip never wins back. A longer job does, and so may a process that calls again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ALLOWANCE = 1.5e8  # elements that primitives may read as plain torch, which takes a second or two
+_is_ahead = True
+_left = 0.0
+_asked: tuple[Callable, tuple] | None = None
+
+
+class NotCompiled(Exception):
+    """The primitive that was asked for should run as its specification."""
+
+
+def first_call() -> AbstractContextManager:
+    """Stands round each way into the library. Only the first and outermost of a process has an allowance."""
+    return _allowed() if _is_ahead and not torch.compiler.is_compiling() else nullcontext()
+
+
+def forgo() -> None:
+    """For a process that will call many times."""
+    global _is_ahead
+    _is_ahead = False
+
+
+@contextmanager
+def _allowed() -> Iterator[None]:
+    global _left, _asked
+    forgo()
+    _left = ALLOWANCE
+    try:
+        yield
+    finally:
+        _left, _asked = 0.0, None
+
+
+def attempt(kernel: Callable, specification: Callable, inputs: tuple) -> Any:
+    """The kernel's result or, if it is not worth compiling now, the specification's."""
+    global _asked
+    if not _left:
+        return kernel(*inputs)
+    try:
+        _asked = specification, inputs
+        return kernel(*inputs)
+    except NotCompiled:
+        pass
+    finally:
+        _asked = None
+    return specification(*inputs)
+
+
+def before_compiling() -> None:
+    """Raises :class:`NotCompiled` while the allowance covers the primitive that was asked for."""
+    global _left
+    if _asked is not None:
+        specification, inputs = _asked
+        rounds = inputs[-1] if "n_iter" in specification.__annotations__ else 1
+        _left = max(_left - rounds * sum(own.numel() for own in inputs if isinstance(own, Tensor)), 0.0)
+        if _left:
+            raise NotCompiled
