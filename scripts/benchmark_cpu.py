@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from subprocess import DEVNULL
 from typing import Any
@@ -27,11 +28,13 @@ from torch.profiler import ProfilerActivity, profile
 
 import torchbss
 from torchbss.data import SPEECH_RATE
+from torchbss.kernels import first_call as allowance
 from torchbss.parts.whitening import whiten
 from torchbss.stft import istft, stft
 
 COMMAND = Path(sys.executable).with_name("torchbss")
 SWEEP_SCENES = 16
+SAME_SIR = 0.2  # dB
 Row = dict[str, Any]
 
 
@@ -103,9 +106,22 @@ def backward(subject: Subject) -> Row:
         Y.backward(Y.detach())
 
     ours, X, _ = Size().problem(subject)
-    peers = {name: partial(step, peer) for name, peer in subject.peers.items() if name.startswith("torchiva")}
+    peers = {name: partial(step, peer) for name, peer in subject.peers.items() if name.startswith("torch")}
     row = race(partial(step, ours), peers, X)
     return row | ({"peer's MiB": peak_mib(partial(peers[row["peer"]], X))} if peers else {})
+
+
+@torch.no_grad()
+def equal_sir(subject: Subject) -> Row:
+    """The fewest iterations that come within ``SAME_SIR`` of the fastest peer's final SIR."""
+    assert subject.iterated is not None
+    _, X, sources = Size().problem(subject)
+    seconds, Y, peer = min(((*timed(partial(run, X)), name) for name, run in subject.peers.items()), key=itemgetter(0))
+    for n_iter in range(1, 20 * ITERATIONS):
+        if (reached := sir(subject.iterated(n_iter)(X), sources)) >= sir(Y, sources) - SAME_SIR:
+            row = race(subject.iterated(n_iter), {}, X)
+            return row | {"peer": peer, "ratio": 1e3 * seconds / row["ms"], "iterations": n_iter, "SIR": reached}
+    sys.exit(f"{peer}'s SIR was never reached")
 
 
 def separate(subject: Subject) -> Row:
@@ -142,7 +158,7 @@ def sweep(subject: Subject) -> Row:
 
 
 def first_call(subject: Subject) -> Row:
-    """In a new process with an empty cache, so that every kernel is compiled."""
+    """In a new process with an empty cache."""
     name = next(name for name, other in SUBJECTS.items() if other is subject)
     code = f"from benchmark_cpu import *; f, X, _ = Size().problem(SUBJECTS[{name!r}]); "
     code += "print(timed(lambda: f(X), patience=1e-9)[0])"
@@ -158,13 +174,14 @@ CASES: dict[str, Callable[[Subject], Row]] = {
     "8ch": partial(module, Size(channels=8)),
     "64x1s": partial(module, Size(seconds=1, batch=64)),
     "double": partial(module, Size(dtype=torch.double)),
+    "equal": equal_sir,
     "backward": backward,
     "separate": separate,
     "command": command,
     "sweep": sweep,
     "first": first_call,
 }
-NEED_A_METHOD = {"separate", "command", "sweep"}
+NEEDS = {"separate": "method", "command": "method", "sweep": "method", "equal": "iterated"}
 
 
 @torch.no_grad()
@@ -186,6 +203,9 @@ def parts() -> None:
             f"{channels} channels: FDICA {plain:.0f} ms; MAP ICA {with_prior / plain:.2f} times that, "
             f"repair {repair / plain:.2f} times"
         )
+    command = min(run_twice("separate", "in.wav", "-o", "out")["ms"] for _ in range(2))
+    torch_alone = 1e3 * timed(partial(subprocess.run, [sys.executable, "-c", "import torch"], check=True), 5)[0]
+    print(f"torchbss separate: {command:.0f} ms, {command / torch_alone:.2f} times importing torch")
     print(f"torchbss --help: {run_twice('--help')['ms']:.0f} ms")
 
 
@@ -200,6 +220,7 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--cases", nargs="*", choices=[*CASES, "parts"], default=[*CASES, "parts"])
     arguments = parser.parse_args(argv)
     warnings.simplefilter("ignore")
+    allowance.forgo()
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the memory profiler would announce every start and stop
     matrix = torch.randn(1024, 1024).numpy()
     peak = max(2 * 1024**3 / timed(partial(m.__matmul__, m))[0] / 1e9 for m in (matrix, torch.from_numpy(matrix)))
@@ -207,7 +228,7 @@ def main(argv: list[str]) -> int:
     rows = []
     for name in arguments.only:
         for case in (case for case in arguments.cases if case in CASES):
-            if SUBJECTS[name].method or case not in NEED_A_METHOD:
+            if getattr(SUBJECTS[name], NEEDS.get(case, "module")):
                 row = CASES[case](SUBJECTS[name])
                 if "GFLOP/s" in row:
                     row["% of peak"] = 100 * row.pop("GFLOP/s") / peak

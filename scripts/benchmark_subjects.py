@@ -3,10 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import pyroomacoustics as pra
 import torch
+import torchaudio
 import torchiva
 from benchmark_live import stream
 from nara_wpe import torch_wpe, wpe
@@ -28,9 +32,10 @@ class Subject:
     takes: str = "spectra"  # or "samples" of an instantaneous mixture, or a "waveform" with delays
     method: str | None = None  # its name in torchbss.separate
     options: dict[str, int] = field(default_factory=lambda: {"n_iter": ITERATIONS})
-    peers: dict[str, Separate] = field(default_factory=dict)  # those named torchiva are differentiable
+    peers: dict[str, Separate] = field(default_factory=dict)  # those named torchiva or torchaudio are differentiable
     operations: Callable[[int], int] | None = None  # for each bin and frame in one iteration, from the channels
     longest_frame: int = 2048
+    iterated: Callable[[int], Separate] | None = None  # the module for a count of iterations
     separates: bool = True
 
 
@@ -55,6 +60,39 @@ def ssspy_fdica(X: np.ndarray) -> np.ndarray:
     return NaturalGradLaplaceFDICA(record_loss=False, permutation_alignment=False)(X.copy(), n_iter=ITERATIONS)
 
 
+def if_installed(package: str, **peers: Callable[[np.ndarray], np.ndarray]) -> dict[str, Separate]:
+    """Peers that are built from their repositories: fakufaku/piva and fgnt/pb_bss."""
+    return {f"{package} {name}": one_by_one(peer) for name, peer in peers.items() if find_spec(package)}
+
+
+def from_piva(name: str, X: np.ndarray) -> np.ndarray:
+    return import_module("piva").algorithms[name](np.ascontiguousarray(X.T, complex), n_iter=ITERATIONS).T
+
+
+def pb_bss_cacgmm(X: np.ndarray) -> np.ndarray:
+    trainer = import_module("pb_bss.distribution").CACGMMTrainer()
+    return trainer.fit_predict(X.transpose(1, 2, 0), num_classes=len(X), iterations=ITERATIONS).swapaxes(0, 1) * X[0]
+
+
+def shares(X: Any) -> Any:
+    """Masks that cost each side the same: every channel's share of the magnitude."""
+    return abs(X) / (abs(X).sum(-3)[..., None, :, :] + 1e-9)
+
+
+def pb_bss_mvdr(X: np.ndarray) -> np.ndarray:
+    peer, x = import_module("pb_bss.extraction.beamformer"), X.swapaxes(0, 1)
+    pairs = ([peer.get_power_spectral_density_matrix(x, own) for own in (mask, 1 - mask)] for mask in shares(X))
+    return np.stack([peer.apply_beamforming_vector(peer.get_mvdr_vector_souden(*pair, 0), x) for pair in pairs])
+
+
+def torchaudio_mvdr(X: Tensor) -> Tensor:
+    peer, outputs = torchaudio.functional, []
+    for mask in shares(X).unbind(1):
+        weights = peer.mvdr_weights_souden(peer.psd(X, mask), peer.psd(X, 1 - mask), 0)
+        outputs.append(peer.apply_beamforming(weights, X))
+    return torch.stack(outputs, 1)
+
+
 def always(module: Separate) -> Callable[[int, int], Separate]:
     return lambda channels, n_fft: module
 
@@ -64,6 +102,7 @@ SUBJECTS = {
     "FDICA": Subject(
         always(torchbss.FDICA(ITERATIONS, permutation=None)),
         method="fdica",
+        iterated=partial(torchbss.FDICA, permutation=None, update="iss"),
         peers={"ssspy": one_by_one(ssspy_fdica)},
         operations=lambda channels: 16 * channels**2 + 4 * channels,
     ),
@@ -76,16 +115,19 @@ SUBJECTS = {
     "AuxIVA": Subject(
         always(torchbss.AuxIVA(ITERATIONS)),
         method="auxiva",
+        iterated=torchbss.AuxIVA,
         peers={
             "pyroomacoustics": from_pra(pra.bss.auxiva),
             "torchiva ISS": torchiva.T_ISS(n_iter=ITERATIONS),
             "torchiva IP": lambda X: torchiva.AuxIVA_IP(n_iter=ITERATIONS, n_src=X.shape[1])(X),
+            **if_installed("piva", IP=partial(from_piva, "auxiva"), ISS=partial(from_piva, "auxiva_iss")),
         },
         operations=covariance_operations,
     ),
     "ILRMA": Subject(
         always(torchbss.ILRMA(ITERATIONS)),
         method="ilrma",
+        iterated=torchbss.ILRMA,
         peers={
             "pyroomacoustics": from_pra(pra.bss.ilrma, n_components=2),
             "torchiva": lambda X: torchiva.T_ISS(ITERATIONS, model=torchiva.models.NMFModel(2))(X),
@@ -95,8 +137,19 @@ SUBJECTS = {
     "FastMNMF2": Subject(
         always(torchbss.FastMNMF2(ITERATIONS)),
         method="fastmnmf2",
+        iterated=torchbss.FastMNMF2,
         peers={"pyroomacoustics": from_pra(pra.bss.fastmnmf2, n_components=8)},
         operations=partial(covariance_operations, components=8),
+    ),
+    "CACGMM": Subject(
+        always(torchbss.CACGMM(ITERATIONS, permutation=None)),
+        peers=if_installed("pb_bss", cACGMM=pb_bss_cacgmm),
+        separates=False,
+    ),
+    "Beamformer": Subject(
+        always(lambda X: torchbss.Beamformer("mvdr")(X, shares(X))),
+        peers={"torchaudio": torchaudio_mvdr, **if_installed("pb_bss", MVDR=pb_bss_mvdr)},
+        separates=False,
     ),
     "ICA": Subject(
         always(torchbss.ICA(ITERATIONS, update="ip2")),

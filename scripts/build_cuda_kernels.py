@@ -18,9 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 import torchbss
 from torchbss import stft
-from torchbss.kernels import ops
+from torchbss.kernels import cuda, operators, ops
 from torchbss.kernels.cuda import launcher
 from torchbss.parts.noise import noise_floor
+from torchbss.pipeline import spatial_stages
 
 N_FFT = 16
 SHOWN = ("KIND", "POOLED", "RULE", "CONTRAST", "WANTED", "K", "HELD")
@@ -71,7 +72,22 @@ def exercise_the_default(X: torch.Tensor) -> None:
     ops.covariance_step(R, R, R, 1e-5)
 
 
-def build(architecture: int, *case: Any) -> dict[str, Any]:
+def exercise_the_fused(channels: int, dtype: torch.dtype) -> None:
+    """The default indexes with what these return, so each is built and then runs as plain torch."""
+
+    def implementation(function: Any, device: torch.device) -> Any:
+        built = cuda.generated(function) if hasattr(function, "is_fused") else lambda *inputs: None
+        return lambda *inputs: (built(*inputs), function(*inputs))[1]
+
+    x = torch.randn(channels, 40000, dtype=dtype.to_real(), generator=torch.Generator().manual_seed(0))
+    with (
+        patch.object(operators, "implementation", implementation),
+        patch.object(spatial_stages, "is_surely_zero", lambda _: False),
+    ):
+        torchbss.separate(x, 16000, 2, "blind")
+
+
+def build(architecture: int, with_fused: bool, *case: Any) -> dict[str, Any]:
     """Each distinct kernel, under a label."""
     built = {}
 
@@ -93,6 +109,8 @@ def build(architecture: int, *case: Any) -> dict[str, Any]:
     launches = patch.object(triton.JITFunction, "__getitem__", builder)
     with launches, patch.object(launcher, "INTERPRETED", True), torchbss.use_backend("triton"):
         exercise(*case)
+        if case[-1] or with_fused:
+            exercise_the_fused(case[0], case[2])
     return built
 
 
@@ -102,7 +120,8 @@ def resources(kernel: Any) -> tuple[int, int]:
         file.write(kernel.asm["cubin"])
         report = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, stack = re.findall(r"REG:(\d+) STACK:(\d+)", report)[0]
-    return int(registers), int(stack)
+    for_sines = 48 * ("i2opi" in kernel.asm["ptx"])  # the sine of a huge angle is reduced in an array there
+    return int(registers), max(int(stack) - for_sines, 0)
 
 
 def main() -> int:
@@ -112,11 +131,14 @@ def main() -> int:
     parser.add_argument("--frames", type=int, default=160)
     parser.add_argument("--double", action="store_true")
     parser.add_argument("--quick", action="store_true", help="every kernel, but not with every update rule")
+    parser.add_argument("--fused", action="store_true", help="with --quick, also all that the default generates")
     options, faults = parser.parse_args(), 0
     dtype = torch.cdouble if options.double else torch.cfloat
     for architecture in options.architectures:
         for channels in options.channels:
-            for label, kernel in build(architecture, channels, options.frames, dtype, not options.quick).items():
+            for label, kernel in build(
+                architecture, options.fused, channels, options.frames, dtype, not options.quick
+            ).items():
                 registers, spilled = resources(kernel)
                 tensor_cores = bool(re.search(r"mma\.\w*sync|\.tf32", kernel.asm["ptx"]))
                 faults += bool(spilled) or tensor_cores

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchbss
-from torchbss.kernels import beamforming, cpu, reference, rules
+from torchbss.kernels import beamforming, cpu, ops, reference, rules
 from torchbss.kernels.cpu import threads
 
 BATCH, BINS, FRAMES = 2, 139, 391
@@ -24,7 +24,8 @@ def data(request):
 
 
 def agree(name, *inputs):
-    for found, wanted in kernel_cases.pairs(getattr(cpu, name)(*inputs), name, inputs):
+    kernel = getattr(cpu, name, None) or cpu.generated(kernel_cases.SPECIFICATIONS[name])
+    for found, wanted in kernel_cases.pairs(kernel(*inputs), name, inputs):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
         if wanted.dtype == torch.long:
             assert torch.equal(found, wanted), name
@@ -177,3 +178,37 @@ def test_levels_frames_paths_and_blocks(data):
     ):
         for call in calls:
             agree(*call)
+
+
+@pytest.mark.parametrize(("channels", "dtype"), [(2, torch.cfloat), (3, torch.cdouble), (7, torch.cfloat)])
+def test_pooled_updates_in_one_call(channels, dtype):
+    torch.manual_seed(0)
+    X = torch.randn(BATCH, channels, BINS, FRAMES, dtype=dtype) * torch.rand(BATCH, channels, 1, FRAMES)
+    W = torch.eye(channels) + 0.1 * torch.randn(BATCH, BINS, channels, channels, dtype=dtype)
+    agree("pooled_update", X, W, *counts(X), BINS - 70, "laplace", "iss", 1.0, 3)
+
+
+@pytest.mark.parametrize("tail", [0.0, 0.3])
+def test_factored_updates_in_one_call(data, tail):
+    X, W, weights = data
+    is_mixed = X.shape[1] == 3
+    sources, mask = X.shape[1] + is_mixed, (torch.arange(FRAMES) < counts(X)[0].view(-1, 1, 1, 1)).to(weights)
+    basis, activations, gains = (
+        torch.rand(BATCH, sources, *own).to(mask) for own in ((BINS, 2), (2, FRAMES), X.shape[1:2])
+    )
+    factors = basis, activations * mask, gains if is_mixed else None
+    agree("factored_update", X * mask, W, *factors, mask, *counts(X), tail, "iss", 0.0, 3)
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize("tail", [0.0, 0.3])
+def test_the_gradients_of_an_nmf_are_autograds(mixed, tail):
+    torch.manual_seed(0)
+    shapes = [(2, 2, 11, 13), (2, 2 + mixed, 11, 2), (2, 2 + mixed, 2, 13), (2, 3, 2)][: 3 + mixed]
+    leaves = [(0.1 + torch.rand(shape, dtype=torch.double)).requires_grad_() for shape in shapes]
+    for wanted in ("weights", "basis", "activations", "gains")[: 3 + mixed]:
+        found, expected = (nmf(*(*leaves, None)[:4], tail, wanted) for nmf in (ops.nmf, reference.nmf))
+        grad = torch.randn_like(expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(own, leaves, grad, materialize_grads=True) for own in (found, expected))
+        )

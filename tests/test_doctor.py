@@ -8,7 +8,7 @@ import torch
 
 import torchbss
 from torchbss.cli import doctor, main
-from torchbss.kernels import backends, comparison, cpu, reference
+from torchbss.kernels import backends, comparison, cpu, levels, reference
 
 W, X = torch.full((5, 90, 2, 2), 2 + 0j), torch.full((5, 2, 90, 7), 1j)
 
@@ -66,7 +66,8 @@ def test_the_doctor_checks_every_kernel_and_times_the_default(capsys, monkeypatc
     monkeypatch.setattr(doctor, "REPEATS", 0)
     assert main(["doctor", "--device", "cpu"]) == 0
     report = capsys.readouterr().out
-    assert {line.split()[0] for line in report.splitlines() if line.endswith(" ok")} == kernels_of(cpu)
+    checked = {line.split()[0] for line in report.splitlines() if line.endswith(" ok")}
+    assert checked >= kernels_of(cpu) | {"levels_activity", "talkers_salience", "pair_symptoms_two_levels"}
     assert f"torch {torch.__version__.split('+')[0]}" in report
     assert "mixtures a second" in report
 
@@ -76,3 +77,21 @@ def test_the_doctor_names_a_wrong_kernel(capsys, monkeypatch):
     monkeypatch.setattr(cpu, "demix", lambda W, X: -reference.demix(W, X))
     assert main(["doctor", "--device", "cpu"]) == 1
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line] == ["demix"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "is_wrong"), [(lambda y: y, False), (lambda y: y.roll(1, -1), True), (lambda y: 1.01 * y, True)]
+)
+def test_a_generated_kernel_is_compared_on_noise_that_is_laid_out_like_its_input(fault, is_wrong):
+    def kernel(z):
+        assert z.stride()[1:] == X.mT.stride()[1:]
+        return fault(levels.squared(z))
+
+    assert (comparison.error(kernel, levels.squared, (X.mT,)) > 1) == is_wrong
+
+
+def test_compile_runs_each_kind_of_input_that_a_method_takes(capsys):
+    assert main(["compile", "--methods", "auxiva", "--sources", "2-3", "--device", "cpu"]) == 0
+    assert "1 of 2 kinds" in capsys.readouterr().out
+    assert main(["compile", "--channels", "1"]) == 1
+    assert "channels" in capsys.readouterr().err

@@ -7,7 +7,9 @@ from torch.nn.functional import pad
 from torch.utils._pytree import tree_leaves
 
 import torchbss
-from torchbss.kernels.fusion import arange, fused, ranked
+from torchbss.data import demo_speech
+from torchbss.kernels.fused import arange, fused, ranked
+from torchbss.kernels.fusion import launches
 
 DEVICES = {"numba": "cpu", "triton": "cuda" if torch.cuda.is_available() else "cpu"}
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter computes both sides of a choice
@@ -106,3 +108,18 @@ def test_a_branch_on_a_size_or_a_value_is_refused():
     for by_size in (False, True):
         with pytest.raises(TypeError, match="cannot branch"), torchbss.use_backend("numba"):
             branching(torch.ones(1, 9), by_size)
+
+
+@pytest.mark.parametrize("is_speech", [True, False])
+def test_every_fused_function_of_the_default_runs_as_a_kernel(monkeypatch, is_speech):
+    speech = torch.as_tensor(demo_speech(2, seconds=3.1)).float()
+    x = (
+        speech + 0.7 * speech.flip(0).roll(2, -1)
+        if is_speech
+        else torch.randn(2, 70001, generator=torch.manual_seed(0))
+    )
+    plans, plan = [], launches.plan
+    monkeypatch.setattr(launches, "plan", lambda *given: plans.append(plan(*given)) or plans[-1])
+    torchbss.separate(x, 16000, 2, "blind")
+    assert len(plans) > 20
+    assert None not in plans

@@ -54,3 +54,22 @@ def test_a_full_disk_costs_only_the_cache(tmp_path):
 
 def test_without_the_compiler_plain_torch_runs():
     assert "NUMBA_DISABLE_JIT" in said(start("cfloat", NUMBA_DISABLE_JIT="1"))
+
+
+CALLS = """
+import sys, torch, torchbss
+X = torch.randn(2, 33, int(sys.argv[1]), dtype=torch.cfloat, generator=torch.Generator().manual_seed(0))
+first = torchbss.FDICA(2, permutation=None)(X)
+print("first done", file=sys.stderr)
+torch.testing.assert_close(torchbss.Beamformer()(X, X.real.sigmoid()).shape, first.shape)
+"""
+
+
+def test_only_a_short_first_call_does_without_the_compiler():
+    small = "import torchbss.kernels.first_call as own; own.ALLOWANCE = 9e4"
+    for frames, waits in ((50, False), (2000, True)):
+        command = [sys.executable, "-c", small + CALLS, str(frames)]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+            lines = [process.stderr.readline() for _ in range(2 - waits)]
+            process.kill()
+        assert ["compiling" in line for line in lines] == ([True] if waits else [False, True])

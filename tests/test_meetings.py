@@ -13,7 +13,9 @@ from mixtures import room
 from pyannote.core import Annotation, Segment, Timeline
 from pyannote.database.util import load_rttm
 from pyannote.metrics.diarization import DiarizationErrorRate
+from scipy.cluster.hierarchy import fcluster, linkage
 from scipy.signal import fftconvolve
+from scipy.spatial.distance import pdist, squareform
 
 import torchbss
 from torchbss import chunks
@@ -21,6 +23,7 @@ from torchbss.cli import main
 from torchbss.core import turns
 from torchbss.data import demo_speech
 from torchbss.experiments.rooms import simulate_responses
+from torchbss.parts.grouping import average_linkage
 from torchbss.pipeline.meeting_chunks import OVERLAP, plan_chunks
 
 RATE, PAIR = 16000, [[-0.05, 0, 0], [0.05, 0, 0]]
@@ -259,3 +262,11 @@ def test_the_command_says_when_much_goes_to_the_background(tmp_path, capsys):
     soundfile.write(tmp_path / "m.wav", x.T, RATE, "FLOAT")
     assert main(["separate", str(tmp_path / "m.wav"), "-o", str(tmp_path / "out")]) == 0
     assert "went to the background" in capsys.readouterr().err and len(list(tmp_path.glob("out/*.wav"))) == 1
+
+
+@pytest.mark.parametrize("count", [2, 7, 90])
+def test_average_linkage_is_scipys(count):
+    distances = squareform(pdist(np.random.default_rng(count).normal(size=(count, 3))))
+    ours, theirs = average_linkage(distances, 1.5), fcluster(linkage(squareform(distances), "average"), 1.5, "distance")
+    assert np.array_equal(ours[:, None] == ours, theirs[:, None] == theirs)
+    assert ours.max() + 1 == theirs.max()

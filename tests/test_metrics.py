@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from torchbss.experiments.layouts import Room
-from torchbss.experiments.metrics import LOADING, ici, score
+from torchbss.experiments.metrics import ici, score
 from torchbss.experiments.scenes import Scenes
+from torchbss.kernels.toeplitz import LOADING
 
 
 def separated(n_sources, n_scenes, seconds=1.0):

@@ -239,6 +239,7 @@ def test_every_kernel_builds_with_no_spill_and_no_tensor_core(architecture, chan
     assert done.returncode == 0, done.stdout + done.stderr
     sources = "".join(path.read_text() for path in (ROOT / "torchbss/kernels/cuda").glob("*.py"))
     assert set(re.findall(r"@kernel\ndef (\w+)", sources)) == set(re.findall(r" (_\w+)", done.stdout))
+    assert "fused_activity" in done.stdout
 
 
 def test_beamformers_run_on_the_simpler_kernels():

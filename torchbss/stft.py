@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 
 HOPS_PER_FRAME = 4
 LONGEST_FRAME = 2**20

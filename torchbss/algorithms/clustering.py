@@ -12,7 +12,7 @@ from torchbss.core.channels import MAX_SOURCES
 from torchbss.core.devices import gradients
 from torchbss.core.options import choose, optional_count, whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import SILENCE
 from torchbss.parts.nmf import scrambled

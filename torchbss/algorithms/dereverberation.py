@@ -74,7 +74,7 @@ class WPE(nn.Module):
         # Digital silence says nothing about the room, yet it would get the largest weights.
         heard = (power > 0) / level
         gains = level[:, 0, :, :, None].rsqrt() * torch.eye(X.shape[1], dtype=X.dtype, device=X.device)
-        state = self.model.start(WhiteMixture(X, gains, frames, mask, lengths is not None), 1)
+        state = self.model.start(WhiteMixture(X, gains, gains, frames, mask, lengths is not None), 1)
         for iteration in range(self.n_iter):
             relative = torch.addcmul(self.floor * mask, power, heard)
             weights, state = self.model(relative.mean(2, True) if self.model.across_bins else relative, state, mask)

@@ -14,7 +14,7 @@ from torchbss.core.channels import MAX_SOURCES
 from torchbss.core.devices import is_surely_zero
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like, trace
 from torchbss.parts.covariance_priors import SectorCovariances

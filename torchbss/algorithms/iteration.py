@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops, reference
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.reference import FLOOR
 from torchbss.kernels.rules import RULES, UpdateRule, abs2
 from torchbss.parts.models import SourceModel, State, mean_over_frames

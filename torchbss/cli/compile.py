@@ -37,7 +37,7 @@ def run(
         )
         for method, rate, n_channels, count in tqdm(jobs, unit="kind", leave=False, disable=None)
     )
-    say(f"compiled for {done} kinds of input on {chosen}")
+    say(f"compiled for {done} of {len(jobs)} kinds of input on {chosen}")
     return 0
 
 
@@ -45,9 +45,8 @@ def _recording(rate: int, n_channels: int, n_talkers: int) -> Tensor:
     """Talkers at different delays, in faint noise."""
     voices = torch.as_tensor(demo_speech(VOICES, SECONDS))[:, torch.arange(SECONDS * rate) * SPEECH_RATE // rate]
     talkers = [voices[k % VOICES].roll(k * rate) for k in range(n_talkers)]
-    x = torch.stack(
-        [sum(own.roll(m * (2 * k - n_talkers)) for k, own in enumerate(talkers)) for m in range(n_channels)]
-    )  # type: ignore[misc]
+    heard = [[own.roll(m * (2 * k - n_talkers)) for k, own in enumerate(talkers)] for m in range(n_channels)]
+    x = torch.stack([torch.stack(row).sum(0) for row in heard])
     return x + 0.01 * x.std() * torch.randn(x.shape, generator=torch.Generator().manual_seed(0))
 
 

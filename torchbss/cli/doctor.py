@@ -14,6 +14,7 @@ import torchbss
 from torchbss import stft
 from torchbss.core.devices import choose_device
 from torchbss.data import SPEECH_RATE, demo_speech
+from torchbss.experiments.metrics import score
 from torchbss.io.messages import say
 from torchbss.kernels import backends
 
@@ -39,7 +40,7 @@ def run(device: str | None) -> int:
             except Exception as error:  # whatever it is, the report is the place for it
                 faults.append(f"{name} failed: {type(error).__name__}: {' '.join(str(error).splitlines()[-1:])}")
     for name, share in sorted(errors.items()):
-        say(f"  {name:26}{share:9.2g}  {'ok' if share <= 1 else 'WRONG'}")
+        say(f"  {name:38}{share:9.2g}  {'ok' if share <= 1 else 'WRONG'}")
     for line in faults or [*_timings(x), f"All {len(errors)} kernels agree with plain torch."]:
         say(line)
     return int(bool(faults))
@@ -91,6 +92,10 @@ def _exercises(x: Tensor) -> dict[str, Callable[[], object]]:
         "training AuxIVA": partial(trained, torchbss.AuxIVA(1)),
         "training WPE": partial(trained, torchbss.WPE(1, taps=3)),
         "training T-ISS": partial(trained, torchbss.TISS(1, taps=3)),
+        "fastmnmf2": partial(separated, "fastmnmf2", n_iter=2, start="whitening"),
+        "auxiva": partial(separated, "auxiva", n_iter=2),
+        "training ILRMA": partial(trained, torchbss.ILRMA(1)),
+        "scoring": lambda: score(x, x + x.flip(1).roll(99, -1), filter_length=16),
         "a stream": lambda: torchbss.OnlineSeparator(SPEECH_RATE, dereverberate=True).to(x.device)(x),
     }
 

@@ -1,17 +1,13 @@
 """Batched separation scores in dB. An item that cannot be scored gets NaN and leaves the others alone."""
 
-import math
-
 import numpy as np
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchbss.kernels import ops
+
 FLOOR = 1e-12  # of a power ratio: scores stay within 120 dB of zero
-GROUP = 8  # lags a step of the recursion
-# On the correlations of references of unit energy. With an empty band, the recursion breaks down near 1e-11.
-LOADING = 1e-9
 
 
 def ici(gains: Tensor) -> Tensor:
@@ -50,45 +46,6 @@ def _correlations(signals: Tensor, n_references: int, n_lags: int) -> Tensor:
     for first, second in zip(earlier.unbind(-2), later.unbind(-2), strict=True):
         spectra.addcmul_(first.unsqueeze(-2), second.unsqueeze(-3))
     return torch.fft.irfft(spectra)[..., :n_lags].movedim(-1, -3)
-
-
-def _explained(among: Tensor, against: Tensor) -> Tensor:
-    """The power (..., output) of each output's least-squares fit by filtered references, from their correlations
-    (..., lag, reference, reference) among themselves and (..., lag, reference, output) with the outputs.
-
-    This is r^T R^-1 r for a block Toeplitz R. Schur's recursion finds R's Cholesky factor a group of lags at a time,
-    without forming R: `forward` and `backward` correlate the later groups with two prediction errors. Keeping those
-    errors white is what makes it as accurate as a dense solve when a band is empty.
-    """
-    n_lags, n = among.shape[-3:-1]
-    group = math.gcd(n_lags, GROUP)
-    size, lags = group * n, torch.arange(n_lags, device=among.device)
-    two_sided = torch.cat([among, among[..., 1:group, :, :].flip(-3).mT], -3)
-    column = two_sided[..., lags[:, None] - lags[:group], :, :].transpose(-3, -2).flatten(-2).flatten(-3, -2)
-    column.diagonal(0, -2, -1).add_(LOADING)
-    backward = _whitened(column, column[..., :size, :])
-    forward, rest = backward[..., size:, :], against.flatten(-3, -2)
-    total, identity = torch.zeros_like(rest[..., 0, :]), torch.eye(size, dtype=among.dtype, device=among.device)
-    while True:
-        known = torch.cat([rest[..., :size, :], forward[..., :size, :]], -1) if forward.shape[-2] else rest
-        solved = torch.linalg.solve_triangular(backward[..., :size, :], known, upper=False)
-        fit, reflection = solved.tensor_split([rest.shape[-1]], -1)
-        total += fit.square().sum(-2)
-        if not forward.shape[-2]:
-            return total
-        rest = rest[..., size:, :] - backward[..., size:, :] @ fit
-        forward, backward = (
-            forward[..., size:, :] - backward[..., size:-size, :] @ reflection,
-            backward[..., :-size, :] - forward @ reflection.mT,
-        )
-        forward = _whitened(forward, identity - reflection.mT @ reflection)
-        backward = _whitened(backward, identity - reflection @ reflection.mT)
-
-
-def _whitened(correlations: Tensor, covariance: Tensor) -> Tensor:
-    """Correlations (..., any, size) with a vector of this covariance, once that vector is made white."""
-    factor = torch.linalg.cholesky_ex(covariance).L
-    return torch.linalg.solve_triangular(factor.mT, correlations, upper=True, left=False)
 
 
 @torch.no_grad()
@@ -130,16 +87,14 @@ def score(
     among, against = _correlations(signals, n, filter_length).tensor_split([n], -1)
 
     # The shares (..., reference, output) of each output that one filtered reference explains, and that all do.
-    one = _explained(among.diagonal(0, -2, -1).mT[..., None, None], against.transpose(-3, -2).unsqueeze(-2))
-    every = _explained(among, against).unsqueeze(-2).expand_as(one)
+    one = ops.explained_power(among.diagonal(0, -2, -1).mT[..., None, None], against.transpose(-3, -2).unsqueeze(-2))
+    every = ops.explained_power(among, against).unsqueeze(-2).expand_as(one)
     unfiltered = against[..., 0, :, :].square()
     shares = {"sdr": one, "sir": one / every.clamp_min(FLOOR), "sar": every, "si_sdr": unfiltered}
     pairs = {name: _decibels(share) for name, share in shares.items()}
 
     # One reference has no SIR to choose by.
-    tables = pairs["sir" if n > 1 else "sdr"][..., :m].reshape(-1, n, m).cpu().numpy()
-    best = np.array([linear_sum_assignment(table, maximize=True)[1] for table in tables])
-    order = torch.as_tensor(best, device=signals.device).reshape(*valid.shape, n)
+    order = ops.assign(pad(pairs["sir" if n > 1 else "sdr"][..., :m], (0, 0, 0, m - n)))[..., :n]
     scores = {}
     for name, table in pairs.items():
         scores[name] = table.gather(-1, order[..., None])[..., 0].where(valid[..., None], torch.nan)

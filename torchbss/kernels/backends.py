@@ -80,7 +80,7 @@ def _kernel(name: str, specification: Primitive, device: torch.device) -> Primit
 
 def _compared_first(kernel: Primitive, specification: Primitive, *inputs: Any) -> Any:
     name = comparison.name_of(specification)
-    key = comparison.variant(name, inputs)
+    key = comparison.variant(specification, inputs)
     # A comparison reads the device, which the recording of a CUDA graph forbids.
     if key not in _errors and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
         _errors[key] = comparison.error(kernel, specification, inputs)

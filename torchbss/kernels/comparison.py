@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from torchbss.kernels.fusion import launches, programs
+
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-8}  # of the error's norm over the result's
 # The least and greatest size of an axis that is cut. Items, bins and frames still span several programs, and are enough
 # to condition a covariance. T is a length that selects a kernel's layout, and L one that does not.
@@ -47,7 +49,6 @@ SIZES: dict[str, Callable[[Any, list], Any]] = {
     "size": lambda value, small: value,
     "count": lambda value, small: min(value, LIMITS["F"][1]),
     "samples": lambda value, small: min(value, small[0].shape[1] * small[2]),  # frames times the hop
-    "bins": lambda value, small: min(value, small[0].shape[2] * small[1]),  # bands times their width
     "block": lambda value, small: small[0].shape[2] * len(small[0]) // len(small[1]),  # one or two an item
 }
 
@@ -84,14 +85,8 @@ ARGUMENTS = {
     "best_path": "positive:BPF* index:BNF positive:BP positive:BPP size",
     "cut_frames": "noise:BL noise:* size count",
     "overlap_add": "noise:BF* noise:* size samples",
-    "squared": "noise:FL",
     "band_means": "positive:FL width reach",
     "pooled_variances": "positive:BNFL mask:B11F least",
-    "guide_shares": "noise:BNFL noise:B1FL positive:B1F1 positive:B1F1 mask:B11L",
-    "quiet_level": "positive:B1FL mask:B11L",
-    "band_levels": "positive:BNFL mask:B11L pool leakage",
-    "band_weights": "positive:BNFL pool bins",
-    "activity": "positive:BNFL mask:B11L",
     "regress_on_past": "noise:BMFL noise:BMFL positive:B1FL taps size size",
     "subtract_past": "noise:BNFL noise:BFKMN noise:BMFL size",
     "prediction_error": "noise:BMFL positive:B1FL taps size size",
@@ -103,8 +98,11 @@ ARGUMENTS = {
 def name_of(specification: Callable) -> str:
     """A fused function's includes its module's."""
     own = specification.__name__
-    is_listed = own in ARGUMENTS or not hasattr(specification, "is_fused")
-    return own if is_listed else f"{specification.__module__.rpartition('.')[2]}_{own.strip('_')}"
+    return f"{specification.__module__.rpartition('.')[2]}_{own.strip('_')}" if _is_generated(specification) else own
+
+
+def _is_generated(specification: Callable) -> bool:
+    return hasattr(specification, "is_fused")
 
 
 def _described(name: str, inputs: tuple) -> list[tuple[Any, str, str]]:
@@ -124,9 +122,11 @@ def _cut(size: int, axis: str) -> int:
     return min(max(size, least), most)
 
 
-def variant(name: str, inputs: tuple) -> tuple:
+def variant(specification: Callable, inputs: tuple) -> tuple:
     """The name, and what is equal for two calls of that primitive that run the same machine code."""
-    key: list[Hashable] = [name]
+    key: list[Hashable] = [name := name_of(specification)]
+    if _is_generated(specification):
+        return name, *programs.variant_of(launches.layouts(inputs))[0]
     for value, kind, axes in _described(name, inputs):
         if isinstance(value, Tensor):
             key += [value.dtype, value.device]
@@ -156,6 +156,9 @@ def _small(value: Any, kind: str, axes: str, before: list, generator: torch.Gene
 def error(kernel: Callable[..., Any], specification: Callable[..., Any], inputs: tuple) -> float:
     """The kernel's largest error in any result, as a multiple of what rounding may cause. NaN counts as infinite."""
     generator, device = torch.Generator().manual_seed(0), next(x for x in inputs if isinstance(x, Tensor)).device
+    if _is_generated(specification):
+        alike = [_laid_out_like(value[:2], generator) if isinstance(value, Tensor) else value for value in inputs]
+        return max(map(_usual_error, tree_leaves(kernel(*alike)), tree_leaves(specification(*alike))))
     small: list[Any] = []
     for described in _described(name_of(specification), inputs):
         small.append(_small(*described, small, generator))
@@ -171,3 +174,22 @@ def _error(found: Tensor, expected: Tensor) -> float:
         return 0 if torch.equal(found, expected) else torch.inf
     ratio = (found - expected).norm() / (tolerance * expected.norm() + torch.finfo(expected.dtype).tiny)
     return float(ratio.nan_to_num(torch.inf, torch.inf))
+
+
+def _laid_out_like(value: Tensor, generator: torch.Generator) -> Tensor:
+    """Noise with these sizes and strides, which a generated kernel depends on. Indices and masks are kept."""
+    if not (value.is_floating_point() or value.is_complex()) or not value.numel():
+        return value.detach()
+    span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+    noise = 0.1 + torch.rand(span, dtype=value.dtype, device="cpu", generator=generator)
+    return noise.to(value.device).as_strided(value.shape, value.stride())
+
+
+def _usual_error(found: Tensor, expected: Tensor) -> float:
+    """That of the 99th percentile: on noise, a few elements may lie at a threshold or a pole."""
+    if found.shape[1:] != expected.shape[1:] or found.dtype != expected.dtype or not expected.numel():
+        return torch.inf if expected.numel() else 0
+    tolerance = TOLERANCES.get(expected.dtype.to_real(), 1e-9)
+    found, expected = (own.cpu().to(torch.cdouble).nan_to_num(-1e30, 1e30, -2e30) for own in (found, expected))
+    errors = ((found - expected).abs() / (expected.abs() + expected.abs().median() + 1e-300)).flatten()
+    return float(errors.kthvalue(-(-99 * len(errors) // 100)).values) / tolerance

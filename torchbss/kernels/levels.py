@@ -6,7 +6,7 @@ Axes are as in :mod:`~torchbss.kernels.reference`. A ``mask`` is ``(B, 1, 1, T)`
 import torch
 from torch import Tensor
 
-from torchbss.kernels.fusion import traceable
+from torchbss.kernels.fused import traceable
 from torchbss.kernels.reference import FLOOR
 from torchbss.kernels.rules import TINY, abs2
 from torchbss.kernels.spatial import SILENCE

@@ -20,9 +20,11 @@ from torchbss.kernels import (
     reference,
     shares,
     spatial,
+    toeplitz,
     tracking,
 )
 from torchbss.kernels.backends import Primitive
+from torchbss.kernels.factor_gradients import nmf_gradients
 from torchbss.kernels.operators import Gradients, operator, replay
 from torchbss.kernels.rules import RULES, abs2
 
@@ -167,7 +169,7 @@ prior_terms = operator(reference.prior_terms, _prior_backward)
 sector_backward = operator(reference.sector_backward)
 steer_backward = operator(reference.steer_backward, fake=lambda W, V, h, grad: torch.cat([V, *[W[:, :, None]] * 2], 2))
 map_update = operator(reference.map_update)
-nmf = operator(reference.nmf)
+nmf = operator(reference.nmf, lambda grad, needed, *inputs: tuple(nmf_gradients(grad, *inputs)))
 pooled_update = operator(reference.pooled_update)
 factored_update = operator(reference.factored_update)
 assign = operator(matching.assign, fake=lambda scores: scores.new_empty(scores.shape[:-1], dtype=torch.long))
@@ -211,3 +213,4 @@ band_levels = operator(levels.band_levels)
 band_weights = operator(levels.band_weights)
 activity = operator(levels.activity)
 best_path = operator(paths.best_path)
+explained_power = operator(toeplitz.explained_power)

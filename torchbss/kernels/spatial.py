@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import reference
-from torchbss.kernels.fusion import arange
+from torchbss.kernels.fused import arange
 
 ANGULAR_LOADING, GAUSSIAN_LOADING = 1e-5, 1e-6
 SILENCE = 1e-9  # a point's power, for a white signal

@@ -1,5 +1,6 @@
 """The measures of :mod:`~torchbss.parts.symptoms` that read levels, on ticks and short frames."""
 
+import operator
 from functools import reduce
 from typing import NamedTuple
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchbss.kernels.fusion import arange, fused, ranked
+from torchbss.kernels.fused import arange, fused, ranked
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like
 
@@ -137,6 +138,6 @@ def whitened_excess(spectra: Tensor, precision: Tensor, complete: Tensor, loudne
     X = spectra.permute(0, 3, 1, 2).contiguous()
     distance = ((precision @ X) * X.conj()).real.sum(2).clamp_min(0).sqrt().sum(1).square()
     excess = _over_loud_level(distance, complete)
-    lasting = sum(_neighbours(excess.clamp_min(-10))) / 5
+    lasting = reduce(operator.add, _neighbours(excess.clamp_min(-10))) / 5
     raised = torch.where(excess > 6 + loudness.amax(1).clamp_min(0), excess.maximum(lasting + 4), excess)
     return raised, complete * 10 ** (-0.2 * (excess - 3).clamp_min(0))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchbss.core.options import choose, whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.reference import CONTRASTS, FLOOR
 from torchbss.parts.whitening import WhiteMixture
 

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from torchbss.core.options import whole_number
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.reference import FLOOR, fit_factors
 from torchbss.parts.models import SourceModel, State, mean_over_frames
 from torchbss.parts.whitening import WhiteMixture
@@ -77,7 +77,7 @@ class NMF(SourceModel):
         return W, tuple(factors[: len(state)])
 
     def normalise(self, W: Tensor, state: State, mask: Tensor) -> tuple[Tensor, State]:
-        W, basis = _pinned(W, *(*state, None)[:3], mask)
+        W, basis = _pinned(W, state[0], state[1], (*state, None)[2], mask)
         return W, (basis, *state[1:])
 
     def cost(self, power: Tensor, state: State) -> Tensor:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 from torchbss.kernels.rules import abs2
 from torchbss.kernels.spatial import identity_like
 from torchbss.parts.level_symptoms import LONG, TINY, decibels, median, whole

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 from torchbss.kernels.levels import contrast
 from torchbss.kernels.ops import assign
 from torchbss.kernels.rules import TINY, abs2

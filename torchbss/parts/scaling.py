@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.kernels.rules import TINY, abs2
 
 

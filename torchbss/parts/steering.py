@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 
 SMALL = 1e-12
 

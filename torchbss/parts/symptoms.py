@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss import stft
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.parts import level_symptoms as levels
 from torchbss.parts import pair_symptoms as pairs
 from torchbss.parts.level_symptoms import LONG, SHORT

@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 from torchbss.core.devices import is_surely_zero
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused, ranked
+from torchbss.kernels.fused import arange, fused, ranked
 from torchbss.kernels.rules import abs2
 from torchbss.parts.directions import HIGHEST_SPEECH, onsets
 from torchbss.parts.noise import noise_floor, noise_share

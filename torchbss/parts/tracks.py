@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 
 LONGEST_STEP = 0.7  # radians a block
 PRICE = 0.7  # of a radian, in mean blocks

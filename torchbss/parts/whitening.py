@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchbss.core.channels import live_reference
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 from torchbss.kernels.rules import LOADING, TINY, abs2
 from torchbss.kernels.spatial import identity_like, trace
 
@@ -154,7 +154,7 @@ def _cholesky(C: Tensor, frames: Tensor, channels: int) -> tuple[Tensor, Tensor]
     V, W, columns = V + LOADING * (trace(V) + 1) * identity_like(V), identity_like(V).expand_as(V), []
     for k in range(channels):
         pivot = V[..., k : k + 1, k : k + 1].real.abs() + TINY
-        column = (torch.where(rows == k, pivot, V[..., k : k + 1]) * (pivot.rsqrt() * (rows >= k))).contiguous()
+        column = (torch.where(rows == k, pivot.to(V), V[..., k : k + 1]) * (pivot.rsqrt() * (rows >= k))).contiguous()
         row = W[..., k : k + 1, :] * pivot.rsqrt()
         V, W = (V - column * column.mH).contiguous(), torch.where(rows == k, row, W - column * row).contiguous()
         columns.append(column)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 
 
 @fused

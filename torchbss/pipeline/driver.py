@@ -15,7 +15,7 @@ from torchbss import chunks, stft
 from torchbss.core.batches import cached_items, in_pieces
 from torchbss.core.precision import full_precision
 from torchbss.core.turns import Turns
-from torchbss.kernels.fusion import fused
+from torchbss.kernels.fused import fused
 from torchbss.pipeline.recipe import Recipe
 from torchbss.pipeline.state import Context, Estimate
 

@@ -15,7 +15,7 @@ from torchbss.algorithms.full_rank import FullRank
 from torchbss.algorithms.presets import FDICA
 from torchbss.core.devices import gradients, is_surely_zero
 from torchbss.kernels import ops
-from torchbss.kernels.fusion import arange, fused
+from torchbss.kernels.fused import arange, fused
 from torchbss.kernels.rules import TINY, abs2
 from torchbss.parts.assignment import reordered
 from torchbss.parts.covariance_priors import in_diffuse_field
@@ -265,7 +265,7 @@ def _blended(old: Tensor, new: Tensor, cascade: Tensor) -> tuple[Tensor, Tensor]
         error / (error + AGREEMENT * (1 - cascade) * level + 1e-12), AGREEMENT_BINS, new.shape[3]
     ).contiguous()
     blend, places = old + weight * (new - old), arange(new.shape[3], new)
-    return weight, torch.where((places > 0) & (places < new.shape[3] - 1), blend, blend.real)
+    return weight, torch.where((places > 0) & (places < new.shape[3] - 1), blend, blend.real.to(blend))
 
 
 def _prior_means(estimate: Estimate, context: Context, X: Tensor) -> Tensor | None:

@@ -18,5 +18,6 @@ from torchbss.kernels.cpu.shares import class_priors, onset_shares, seat_merits
 from torchbss.kernels.cpu.smoothing import band_means, pooled_variances
 from torchbss.kernels.cpu.spatial import cluster, covariance_step, gaussian_filter, gaussian_statistics, loaded_inverse
 from torchbss.kernels.cpu.tied import factored_update, pooled_update
+from torchbss.kernels.cpu.toeplitz import explained_power
 from torchbss.kernels.cpu.tracking import angular_masks, filter_frame, regress_frame, steered_match, track, wiener_rows
 from torchbss.kernels.cpu.updates import covariance, covariance_and_total, update

@@ -50,7 +50,7 @@ def _checksum(path: Path, code: bytes) -> bytes:
 class KernelCache(FunctionCache):
     """Whatever cannot be loaded is compiled, and whatever cannot be saved is compiled again by the next process."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable) -> None:
         super().__init__(function)
         self.entries = _Entries(self.cache_path, self._impl.filename_base, self._impl.locator.get_source_stamp())
         self._cache_file = self.entries

@@ -31,6 +31,7 @@ WITH_CONSTANTS = (
     "rules",
     "shares",
     "spatial",
+    "toeplitz",
     "tracking",
 )
 # Kernels allocate nothing, so they need no reference counts.
@@ -93,7 +94,13 @@ def compiled(function: Any, **constants: Any) -> Callable[..., None]:
     with suppress(RuntimeError, OSError):  # no folder is writable, so each process compiles for itself
         kernel._cache = KernelCache(kernel.py_func)
     build = kernel._compiler.compile
-    kernel._compiler.compile = lambda *signature: (before_compiling(), _announce(), build(*signature))[-1]
+
+    def announced(*signature: Any) -> Any:
+        before_compiling()
+        _announce()
+        return build(*signature)
+
+    kernel._compiler.compile = announced
     return kernel
 
 

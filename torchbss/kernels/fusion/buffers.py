@@ -14,7 +14,7 @@ from torchbss.kernels.fusion.nodes import BOOL, DOUBLE, INT, SINGLE, Node, Size,
 MOST_UNROLLED = 8  # entries of an axis that is written out, so that a sum over it needs no loop and no memory
 REDUCED, BOUND = -1, -2  # the labels of a reduction's own index, and of the value that a ranking tries
 KIND_OF = {torch.bool: BOOL, torch.int64: INT, torch.float32: SINGLE, torch.float64: DOUBLE}
-COMBINE = {"sum": partial(apply, "add"), "amax": maximum, "amin": minimum}
+COMBINE: dict[Any, Callable] = {"sum": partial(apply, "add"), "amax": maximum, "amin": minimum}
 Parts = tuple[Any, ...]  # a value, or its real and imaginary parts
 Reader = Callable[[tuple], Parts]
 
@@ -34,7 +34,7 @@ class Store(NamedTuple):
     buffer: "Buffer"
     offset: Node
     parts: tuple[Node, ...]
-    op: str | None
+    op: str
 
 
 @dataclass
@@ -93,12 +93,10 @@ def _places(shape: tuple, is_loop: Callable[[Size], bool]) -> tuple[tuple, list[
     return tuple(sizes), list(product(*axes))
 
 
-def filled(
-    dtype: torch.dtype, shape: tuple, read: Reader, op: str | None = None, reduced: Size | None = None
-) -> Buffer:
+def filled(dtype: torch.dtype, shape: tuple, read: Reader, op: str = "", reduced: Size | None = None) -> Buffer:
     """With an ``op``, ``read`` takes the reduced index after the place."""
     buffer, (sizes, places) = Buffer(dtype, shape), _places(shape, lambda size: not is_unrolled(size))
-    last = () if op is None else (node("index", INT, REDUCED),)
+    last = (node("index", INT, REDUCED),) if op else ()
     stores = [
         Store(buffer, buffer.offset(place), tuple(cast(part, buffer.kind) for part in read(place + last)), op)
         for place in places

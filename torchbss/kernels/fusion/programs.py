@@ -109,9 +109,12 @@ def trace(function: Callable, variant: tuple) -> Program:
         key = (stage.sizes, stage.reduced, lane_index(stage)) if stage.least is None else buffer
         merged[level(buffer)].setdefault(key, Stage(stage.sizes, stage.reduced, [], stage.least)).stores += stage.stores
     levels, scratch = [list(own.values()) for own in merged], [own for own in made if own not in results]
-    kinds = ([(own.dtype, own.shape) for own in buffers] for buffers in (results, scratch))
-    memory = Memory(*kinds, isinstance(returned, Traced), pairs, [sum(map(_work, stages)) for stages in levels])
-    return Program([own.buffer for own in arguments if isinstance(own, Traced)] + results + scratch, levels, memory)  # type: ignore[operator]
+    of_results, of_scratch = ([(own.dtype, own.shape) for own in buffers] for buffers in (results, scratch))
+    work = [sum(map(_work, stages)) for stages in levels]
+    inputs: list[Any] = [own.buffer for own in arguments if isinstance(own, Traced)]
+    return Program(
+        inputs + results + scratch, levels, Memory(of_results, of_scratch, isinstance(returned, Traced), pairs, work)
+    )
 
 
 def _work(stage: Stage) -> Size:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from torchbss.kernels.fusion.buffers import Buffer, Parts, Reader, filled
+from torchbss.kernels.fusion.buffers import Buffer, Parts, Reader, filled, is_unrolled
 from torchbss.kernels.fusion.nodes import Size, apply, maximum, minimum, modulo, within
 
 # The pairs of sizes that the trace in progress has taken to be equal. Each call checks them.
@@ -36,24 +36,21 @@ def replaced(values: tuple, axis: int, *new: Any) -> tuple:
 
 
 def _bound(index: Any, size: Size, default: Size) -> Size:
-    if index is None:
-        return default
-    return (
-        maximum(size + index, 0) if isinstance(index, int) and index < 0 else minimum(index, size) if index != 0 else 0
-    )
+    """A small bound stays a plain number, so that an axis of one broadcasts."""
+    if index is None or (isinstance(index, int) and index < 0):
+        return default if index is None else maximum(size + index, 0)
+    if isinstance(size, int) or not is_unrolled(index):
+        return minimum(index, size)
+    assumed.get().add((minimum(index, size), index))
+    return index
 
 
 class Viewable:
     """The batch axis has one entry here. ``buffer`` is the memory that holds just these values, if any does."""
 
     def __init__(self, dtype: torch.dtype, shape: Sequence[Size], read: Reader, buffer: Buffer | None = None) -> None:
-        self.dtype, self.shape, self.ndim, self.buffer, self._read = (
-            dtype,
-            tuple(shape),
-            len(shape),
-            buffer,
-            cache(read),
-        )
+        self.dtype: torch.dtype = dtype
+        self.shape, self.ndim, self.buffer, self._read = tuple(shape), len(shape), buffer, cache(read)
 
     @classmethod
     def of(cls, buffer: Buffer) -> Self:
@@ -147,7 +144,7 @@ class Viewable:
         first, stop = start_dim % self.ndim, end_dim % self.ndim + 1
 
         def source(place: tuple) -> tuple:
-            index, inner = place[first], ()
+            index, inner = place[first], tuple[Size, ...]()
             for size in reversed(self.shape[first + 1 : stop]):
                 index, inner = apply("quotient", index, size), (apply("rest", index, size), *inner)
             return replaced(place, first, index, *inner)
