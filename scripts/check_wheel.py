@@ -1,8 +1,10 @@
 """Builds the sdist and a wheel from it, installs the wheel read-only outside the checkout, and runs its commands.
 
+With ``--from-git``, it installs the last commit from the checkout's git URL instead.
 The dependencies are those of the Python that runs this script.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -22,11 +24,14 @@ def require(holds: object, problem: str) -> None:
         sys.exit(f"the wheel fails: {problem}")
 
 
-def install(folder: Path) -> Path:
-    site = folder / "site"
+def built_wheel(folder: Path) -> str:
     subprocess.run([sys.executable, "-m", "build", "--quiet", "--outdir", folder, ROOT], check=True)
     (wheel,) = folder.glob("*.whl")
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, wheel], check=True)
+    return str(wheel)
+
+
+def install(package: str, site: Path) -> Path:
+    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, package], check=True)
     for path in [site, *site.rglob("*")]:
         path.chmod(path.stat().st_mode & ~0o222)
     return site
@@ -64,7 +69,10 @@ def check(site: Path, work: Path) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--from-git", action="store_true")
+    from_git = parser.parse_args().from_git
     with TemporaryDirectory() as name:
         folder = Path(name).resolve()
-        check(install(folder), folder)
+        check(install(f"git+{ROOT.as_uri()}" if from_git else built_wheel(folder), folder / "site"), folder)
     print("The wheel works.")

@@ -51,7 +51,7 @@ def _recording(rate: int, n_channels: int, n_talkers: int) -> Tensor:
 
 
 def _exercise(method: str, x: Tensor, rate: int, count: int) -> bool:
-    """Whether the method takes so many talkers. The default goes other ways for turns, and for sound without talkers."""
+    """Whether the method takes so many talkers. The default goes other ways for turns, and for mere noise."""
     array = {"mic_positions": [[SPACING * m, 0] for m in range(len(x))]}
     torchbss.solve(x, rate, method=method, **array).segments  # noqa: B018
     if method in INSPECTED:

@@ -1,9 +1,12 @@
-"""Spares large tensors their page faults, which can take longer than the arithmetic on them."""
+"""Spares the page faults and garbage collections that can take longer than the work itself."""
 
 import ctypes
+import gc
 import mmap
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +23,18 @@ def fresh(*shape: Any, dtype: torch.dtype) -> Tensor:
         start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
         _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes - mmap.PAGESIZE), mmap.MADV_HUGEPAGE)
     return tensor
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a compiler, whose many small objects would have the collector walk all of torch's again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

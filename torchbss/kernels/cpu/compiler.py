@@ -13,6 +13,7 @@ import numba
 import numpy as np
 import torch
 
+from torchbss.core.memory import collector_paused
 from torchbss.kernels.cpu import threads
 from torchbss.kernels.cpu.cache import KernelCache
 from torchbss.kernels.first_call import before_compiling
@@ -63,8 +64,10 @@ def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
     names = {**function.__globals__, **constants}
     for name in function.__code__.co_names:
         callee: Any = names.get(name)
-        if _is_inlined(callee) and _reads(callee.py_func, constants):
-            names[name] = _specialised(callee.py_func, **constants)
+        if _is_inlined(callee) and (
+            own := {key: constants[key] for key in sorted(_reads(callee.py_func) & set(constants))}
+        ):
+            names[name] = _specialised(callee.py_func, **own)
     copy = FunctionType(function.__code__, names)
     labels = [str(getattr(value, "__name__", value)) for value in constants.values()]
     copy.__name__ = "_".join([function.__name__, *labels])
@@ -74,14 +77,16 @@ def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
 
 @cache
 def _specialised(function: Any, **constants: Any) -> Any:
+    """Kernels that agree on these constants share it, and so compile it once."""
     return inlined(_with_constants(function, constants))
 
 
-def _reads(function: Any, constants: dict[str, Any]) -> bool:
-    """Whether it names one of them, or an inlined function that does."""
+@cache
+def _reads(function: Any) -> frozenset[str]:
+    """The globals that it names, and those of the inlined functions that it calls."""
     names = function.__code__.co_names
     callees = [callee.py_func for name in names if _is_inlined(callee := function.__globals__.get(name))]
-    return not constants.keys().isdisjoint(names) or any(_reads(callee, constants) for callee in callees)
+    return frozenset(names).union(*map(_reads, callees))
 
 
 def _is_inlined(value: Any) -> bool:
@@ -98,7 +103,8 @@ def compiled(function: Any, **constants: Any) -> Callable[..., None]:
     def announced(*signature: Any) -> Any:
         before_compiling()
         _announce()
-        return build(*signature)
+        with collector_paused():
+            return build(*signature)
 
     kernel._compiler.compile = announced
     return kernel

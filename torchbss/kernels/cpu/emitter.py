@@ -89,6 +89,7 @@ class Emitter:
         code, self.lane = self.code, lane_index(stage)
         known = self._hoisted(stage.roots, {}, lambda own: own.op == "size")
         self.first_lane: Values = {}
+        self.lane_size = dict([*enumerate(stage.sizes), (REDUCED, stage.reduced)]).get(self.lane)  # type: ignore[arg-type]
         sizes = [self._value(size, known) for size in stage.sizes]
         span = SPAN if stage.reduced is None else self.width
         counts = [
@@ -130,6 +131,9 @@ class Emitter:
         return code.inttoptr(code.add(self._given(0, number), skipped), STORED[buffer.kind].as_pointer())
 
     def _runs(self, first: ir.Value, stop: ir.Value) -> list[tuple[ir.Value, ir.Value, int]]:
+        size = self.lane_size
+        if isinstance(size, int) and size % self.width == 0:
+            return [(first, stop, self.width)]
         middle = self.code.and_(stop, I32(-self.width))
         return [(first, middle, self.width), (middle, stop, 1)]
 

@@ -14,7 +14,7 @@ import torch
 from llvmlite import binding
 from torch import Tensor
 
-from torchbss.core.memory import fresh
+from torchbss.core.memory import collector_paused, fresh
 from torchbss.kernels.cpu import threads
 from torchbss.kernels.cpu.cache import KernelCache
 from torchbss.kernels.cpu.emitter import Emitter
@@ -75,7 +75,8 @@ def _build(function: Any, variant: tuple) -> tuple[Memory, launches.Launch]:
             found = _entries().load(name)
         if found is None:
             before_compiling()
-            found = _compiled(function, variant, name)
+            with collector_paused():
+                found = _compiled(function, variant, name)
             with suppress(RuntimeError, OSError):  # no folder is writable, or the disk is full
                 is_ours and _entries().save(name, found)
         if not _engine().get_function_address(name):

@@ -45,7 +45,7 @@ def solve_top(found: Any, backward: Any, columns: Any, first: int) -> None:
 
 
 def _explained_power(team: Any, backwards: Any, forwards: Any, rests: Any, scratch: Any, out: Any) -> None:
-    """All are ``[system, column, row]``. ``forward`` and ``rest`` lose a lag at their top, and ``backward`` at its end."""
+    """All are ``[system, column, row]``. Each step takes a lag from the end of ``backward``, and the others' top."""
     share(team)
     n, rows = backwards.shape[1:]
     old = stack(zero_like(out), (2, n))
