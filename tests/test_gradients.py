@@ -315,6 +315,22 @@ def operator_inputs():
         "prediction_error": (X, weights[:, :1], 2, 1, 0.01),
         "steer_from_past": (W, X.flip(0), X, weights, 2, 1),
         "steer_from_past_backward": (X.flip(0), X, weights, X.flip(1), 2, 1),
+        "pooled_update": (X, W, frames, steps, 2, "laplace", "iss", 1.0, 1),
+        "factored_update": (
+            X,
+            W,
+            basis,
+            activations,
+            shares[..., :2],
+            weights[:, :1, :1],
+            frames,
+            steps,
+            0.0,
+            "iss",
+            0.0,
+            1,
+        ),
+        "explained_power": (V.real[:, :1] * torch.tensor([1.0, 0]).view(2, 1, 1), V.real[:, 1:2]),
         "nmf": (weights, basis, activations, None, 0.0, "basis"),
     } | live_inputs()
 
@@ -330,7 +346,7 @@ def test_opcheck(name):
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
     # Cutting bands, blocks or matrices of symbolic size takes the compiler many seconds, and no separator is compiled.
     slow = "best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse", "sector_backward"
-    is_cut = hasattr(levels, name) or name in slow
+    is_cut = hasattr(levels, name) or name in (*slow, "pooled_update", "factored_update", "explained_power")
     if name not in live_inputs():  # a stream reads its values, so no compiler sees these
         checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
     found = torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs, test_utils=checks)

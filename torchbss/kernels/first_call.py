@@ -45,10 +45,8 @@ def _allowed() -> Iterator[None]:
 def attempt(kernel: Callable, specification: Callable, inputs: tuple) -> Any:
     """The kernel's result or, if it is not worth compiling now, the specification's."""
     global _asked
-    if not _left:
-        return kernel(*inputs)
     try:
-        _asked = specification, inputs
+        _asked = (specification, inputs) if _left else None
         return kernel(*inputs)
     except NotCompiled:
         pass
@@ -60,8 +58,8 @@ def attempt(kernel: Callable, specification: Callable, inputs: tuple) -> Any:
 def before_compiling() -> None:
     """Raises :class:`NotCompiled` while the allowance covers the primitive that was asked for."""
     global _left
-    if _asked is not None:
-        specification, inputs = _asked
+    if asked := _asked:
+        specification, inputs = asked
         rounds = inputs[-1] if "n_iter" in specification.__annotations__ else 1
         _left = max(_left - rounds * sum(own.numel() for own in inputs if isinstance(own, Tensor)), 0.0)
         if _left:

@@ -16,9 +16,12 @@ add, sub, mul, div = (partial(apply, op) for op in ("add", "sub", "mul", "div"))
 
 def _result_type(operands: Sequence[Any]) -> torch.dtype:
     """As in torch, a number can raise the category of the tensors that it meets, and not their precision."""
-    numbers = (0 if isinstance(own, Node) else own for own in operands if not isinstance(own, Traced))
     dtype = reduce(torch.promote_types, (own.dtype for own in operands if isinstance(own, Traced)), torch.bool)
-    return reduce(lambda dtype, number: torch.result_type(torch.empty(0, dtype=dtype), number), numbers, dtype)
+    if dtype.is_floating_point or dtype.is_complex:
+        return dtype
+    if any(isinstance(own, float) for own in operands):
+        return torch.float32  # whatever torch's default is, since other processes load the kernel
+    return torch.int64 if any(type(own) in (int, Node) for own in operands) else dtype
 
 
 def _parts(operand: Any, place: tuple, dtype: torch.dtype) -> Parts:
@@ -82,13 +85,13 @@ def where(condition: "Traced", then: Any, otherwise: Any) -> "Traced":
         a, b = _parts(then, place, dtype), _parts(otherwise, place, dtype)
         return tuple(map(partial(apply, "where", *condition.at(place)), _whole(a, b), _whole(b, a)))
 
-    return Traced(
-        dtype, broadcast(*(own.shape for own in (condition, then, otherwise) if isinstance(own, Traced))), read
-    )
+    shapes = (own.shape for own in (condition, then, otherwise) if isinstance(own, Traced))
+    return Traced(dtype, broadcast(*shapes), read)
 
 
 def cat(tensors: Sequence["Traced"], dim: int) -> "Traced":
-    return Traced(dtype := _result_type(tensors), *joined([own.to(dtype) for own in tensors], dim))
+    dtype = _result_type(tensors)
+    return Traced(dtype, *joined([own.to(dtype) for own in tensors], dim))
 
 
 def stack(tensors: Sequence["Traced"], dim: int) -> "Traced":

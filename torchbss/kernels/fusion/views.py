@@ -48,8 +48,10 @@ def _bound(index: Any, size: Size, default: Size) -> Size:
 class Viewable:
     """The batch axis has one entry here. ``buffer`` is the memory that holds just these values, if any does."""
 
+    dtype: torch.dtype
+
     def __init__(self, dtype: torch.dtype, shape: Sequence[Size], read: Reader, buffer: Buffer | None = None) -> None:
-        self.dtype: torch.dtype = dtype
+        self.dtype = dtype
         self.shape, self.ndim, self.buffer, self._read = tuple(shape), len(shape), buffer, cache(read)
 
     @classmethod
