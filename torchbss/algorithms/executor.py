@@ -13,7 +13,7 @@ from torchbss.core.devices import gradients, records_graph
 from torchbss.parts.damping import Damping
 from torchbss.parts.models import SourceModel, State
 
-NORMALISE_EVERY = 10  # iterations; a free scale drifts slowly, and pinning it costs as much as a pass
+NORMALISE_EVERY = 20  # iterations; a free scale drifts slowly, and pinning it costs as much as a pass
 
 
 class Executor:

@@ -21,14 +21,21 @@ WEIGHTS, BASIS, ACTIVATIONS, GAINS = range(4)
 
 # Constants that ``launch`` replaces.
 M = N = K = GROUP = 0
-MIXED = False
+MIXED = HEAVY_TAILED = False
 
 
-def factor_constants(channels: int, activations: Tensor, gains: Tensor | None) -> dict[str, Any]:
+def factor_constants(channels: int, activations: Tensor, gains: Tensor | None, tail: float) -> dict[str, Any]:
     """A group of components has its sums in registers together."""
     sources, components = activations.shape[1:3]
     group = max(size for size in range(1, 6) if components % size == 0)
-    return {"M": channels, "N": sources, "K": components, "GROUP": group, "MIXED": gains is not None}
+    return {
+        "M": channels,
+        "N": sources,
+        "K": components,
+        "GROUP": group,
+        "MIXED": gains is not None,
+        "HEAVY_TAILED": tail > 0,
+    }
 
 
 @inlined
@@ -61,7 +68,7 @@ def reciprocals(power: Any, S: Any, v: int, m: int, gains: Any, tail: float) -> 
     else:
         R += S[v, m]
     lower = 1.0 / R
-    return lower if tail == 0 else 1.0 / (R + tail * (power - R)), lower
+    return 1.0 / (R + tail * (power - R)) if HEAVY_TAILED else lower, lower
 
 
 @inlined
@@ -210,7 +217,7 @@ def nmf(P: Tensor, basis: Tensor, activations: Tensor, gains: Tensor | None, tai
     else:
         out = P.new_empty(2 * batch, sources, bins, components if kind == BASIS else channels)
     arguments = (P, basis, activations, absent(P.dtype, 3) if gains is None else gains, float(tail), kind, out)
-    launch(_nmf, 4 * components * P.numel(), *arguments, **factor_constants(channels, activations, gains))
+    launch(_nmf, 4 * components * P.numel(), *arguments, **factor_constants(channels, activations, gains, tail))
     if kind == WEIGHTS:
         return out
     if kind == ACTIVATIONS:

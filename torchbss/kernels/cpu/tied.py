@@ -249,7 +249,7 @@ def factored_update(
     X: Tensor, W: Tensor, basis: Tensor, activations: Tensor, gains: Tensor | None, mask: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     (frames, step, tail, rule, exponent, n_iter), (channels, bins) = rest, X.shape[1:3]
-    constants, real = factor_constants(channels, activations, gains), mask.dtype
+    constants, real = factor_constants(channels, activations, gains, tail), mask.dtype
     W, basis, activations = map(_copy, (W, basis, activations))
     gains = mask.new_empty(len(X), 0, 0) if gains is None else _copy(gains)
     runs, factors = task_count(X, BINS_PER_TASK), activations.shape[1:3].numel()

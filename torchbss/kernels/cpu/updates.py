@@ -104,12 +104,29 @@ def weight_of(power: Any, contrast: int) -> Any:
 
 
 @inlined
+def own_weights(weights: Any, scores: Any, W: Any, lane: int, x: Any, count: int, contrast: int) -> None:
+    """From the power of one lane's outputs. For ``ROWS_ONLY``, the scores are the weighted outputs."""
+    row = registers(zero_like(x), (M,))
+    for n in range(ROWS):
+        for m in range(M):
+            row[m] = zero_like(x) + get_lane(W, (n, m), lane)
+        for v in range(count):
+            keep_rolled()
+            y = row[0] * x[v, 0]
+            for m in range(1, M):
+                y += row[m] * x[v, m]
+            weights[v, n] = weight = weight_of(abs2(y), contrast)
+            if ROWS_ONLY:
+                scores[v, n] = weight * y
+
+
+@inlined
 def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scratch: tuple, contrast: int) -> None:
     """Fills the first matrices of ``V`` with a task's covariances or, for ``ROWS_ONLY``, as :func:`accumulate_rows`.
 
     The scratch holds one tile of the signal or, if it is longer, all the task's, which later iterations find there.
     """
-    (b, first, stop, iteration), (signal, weights, scores, rows) = task, scratch
+    (b, first, stop, iteration), (signal, weights, scores) = task, scratch
     vectors, keeps = (X.shape[3] + width(X) - 1) // width(X), len(signal) > TILE
     for n in range(ROWS):
         for i in range(M):
@@ -117,10 +134,6 @@ def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scrat
             for j in range(M):
                 V[n, i, j] = zero_like(X)
     for f in range(first, stop):
-        if contrast != GIVEN:
-            for n in range(ROWS):
-                for m in range(M):
-                    rows[n, m] = zero_like(X) + get_lane(W, (n, m), f - first)
         for start in range(0, X.shape[3], TILE * width(X)):
             count = min(TILE, (X.shape[3] - start + width(X) - 1) // width(X))
             x = signal[keeps * ((f - first) * vectors + start // width(X)) :]
@@ -128,20 +141,14 @@ def weighted_sums(V: Any, h: Any, W: Any, X: Any, given: Any, task: tuple, scrat
                 keep_rolled()
                 for m in range(M):
                     x[v, m] = load(X, (b, m, f, start + v * width(X)))
-            for v in range(count):
-                keep_rolled()
-                t = start + v * width(X)
+            if contrast == GIVEN:
                 for n in range(ROWS):
-                    if contrast == GIVEN:
-                        own = (b, n, min(f, given.shape[2] - 1), t)
+                    for v in range(count):
+                        keep_rolled()
+                        own = (b, n, min(f, given.shape[2] - 1), start + v * width(X))
                         weights[v, n] = load(given, own) if n < given.shape[1] else real_zero(X) + 1.0
-                    else:
-                        y = rows[n, 0] * x[v, 0]
-                        for m in range(1, M):
-                            y += rows[n, m] * x[v, m]
-                        weights[v, n] = weight_of(abs2(y), contrast)
-                        if ROWS_ONLY:
-                            scores[v, n] = weights[v, n] * y
+            else:
+                own_weights(weights, scores, W, f - first, x, count, contrast)
             if ROWS_ONLY:
                 accumulate_rows(V, h, f - first, x, weights, scores, count)
             else:
@@ -187,7 +194,7 @@ def update_kernel(
     W, h, V, prior = stack(zero, (M, M)), stack(zero, (M, M)), stack(zero, (M, M, M)), stack(zero, (ROWS, M + 1, M))
     vectors = min(width(X), X.shape[2]) * ((X.shape[3] + width(X) - 1) // width(X))
     signal = stack(zero, (max(vectors, TILE) if n_iter > 1 and vectors * M <= MOST_KEPT else TILE, M))
-    scratch = signal, stack(real_zero(X), (TILE, ROWS)), stack(zero, (TILE, ROWS)), stack(zero, (ROWS, M))
+    scratch = signal, stack(real_zero(X), (TILE, ROWS)), stack(zero, (TILE, ROWS))
     while True:
         b, first, stop = next_task(team, X, width(X))
         if b >= len(X):
@@ -242,7 +249,7 @@ def _covariance(team: Any, X: Any, given: Any, out: Any) -> None:
     share(team)
     zero = zero_like(X)
     V, x, unused = stack(zero, (ROWS, M, M)), stack(zero, (TILE, M)), stack(zero, (ROWS, M))
-    scratch = x, stack(real_zero(X), (TILE, ROWS)), unused, unused
+    scratch = x, stack(real_zero(X), (TILE, ROWS)), unused
     while True:
         b, first, stop = next_task(team, X, width(X))
         if b >= len(X):
