@@ -28,7 +28,7 @@ def test_direct_path_early_echoes_and_decay_are_those_of_pyroomacoustics(at_a_ti
     sizes = {0.3: [6, 5, 3], 0: [5, 4, 2.5], 0.15: [5, 4, 2.5]}
     rooms = [Shoebox(np.array(size), rt60, MICS, SOURCES, RATE) for rt60, size in sizes.items()]
     for room, found in zip(rooms, image_method.simulate_rooms(rooms, 4000), strict=True):
-        expected = simulate_responses(*room)[..., :4000]
+        expected = simulate_responses(room.size, room.rt60, MICS, SOURCES, RATE)[..., :4000]
         found = found.numpy()[..., : expected.shape[-1]]
         assert (found.argmax(-1) == expected.argmax(-1)).all()
         # An anechoic response is so short that the ends of pyroomacoustics' high-pass filter show.
@@ -57,12 +57,13 @@ def test_scenes_and_their_scores_are_the_hosts(settings):
     torch.testing.assert_close(*sdr, rtol=0, atol=0.01)
 
 
-def test_a_bank_is_simulated_once_and_workers_send_neither_speech_nor_responses(monkeypatch):
+def test_a_bank_is_simulated_once_and_workers_send_no_signal(monkeypatch):
     scenes = Scenes(seconds=30, room=Room(rt60=0.17), n_rooms=2)  # longer than a file
     source = supply.DeviceSupply(scenes, CPU)
     first = on_device(scenes, [0, 1], source)
     monkeypatch.setattr(supply, "simulate_rooms", None)
     assert torch.equal(on_device(scenes, [1, 2], source).mixture[0], first.mixture[1])
     drawn = scenes.draw(2, source)
-    assert torch.equal(source.filled([drawn])[0].speech, scenes[2].speech)
-    assert len(pickle.dumps((drawn._replace(noise=None), source))) < 10_000
+    assert len(pickle.dumps((drawn, source))) < 10_000
+    (found,), expected = source.filled([drawn]), scenes[2]
+    assert torch.equal(found.speech, expected.speech) and torch.equal(found.noise, expected.noise)

@@ -150,10 +150,10 @@ class Sweep(Scenes):
             return self.trials.draw(self.seed, index)
         return self.draw(index, supply or Supply(self)) if self.dataset.path is None else self.dataset[index]
 
-    def batches(self, inputs: list[Any], device: torch.device) -> Iterator[Batch]:
+    def batches(self, inputs: list[Any], device: torch.device, supply: Supply | None = None) -> Iterator[Batch]:
         """These scenes in order. Those of a dataset are never padded, so only equal neighbours share a batch."""
         if self.dataset.path is None:
-            yield self.mix(inputs, device)
+            yield self.mix((supply or Supply(self)).filled(inputs), device)
         else:
             yield from (stacked(list(group), device) for _, group in itertools.groupby(inputs, lambda x: x.sizes))
 

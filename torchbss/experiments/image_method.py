@@ -26,7 +26,7 @@ def simulate_rooms(rooms: Sequence[Shoebox], n_taps: int, device: torch.device |
     torch.Size([1, 2, 3000])
     """
     counts, rate, n_mics = [room.sources.size // 3 for room in rooms], rooms[0].sample_rate, len(rooms[0].mics)
-    absorptions, orders = np.repeat([room.walls() for room in rooms], counts, 0).T
+    absorptions, orders = np.repeat([room.walls for room in rooms], counts, 0).T
     sizes, mics = (np.repeat([getattr(room, name) for room in rooms], counts, 0) for name in ("size", "mics"))
     sources = np.concatenate([room.sources.reshape(-1, 3) for room in rooms])
     # The filter runs backwards too, so images after the last tap still count.

@@ -3,10 +3,9 @@
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +16,8 @@ SPEED_OF_SOUND = 343.0
 MAX_IMAGE_ORDER = 200  # ten million images a source; time and memory grow with the cube of the order
 
 
-class Shoebox(NamedTuple):
+@dataclass(frozen=True)
+class Shoebox:
     """A room that is still to be simulated. The fields are those of `simulate_responses`; `sources` is (..., 3)."""
 
     size: np.ndarray
@@ -26,10 +26,11 @@ class Shoebox(NamedTuple):
     sources: np.ndarray
     sample_rate: int
 
-    @property
+    @cached_property
     def key(self) -> Hashable:
-        return self.sources.shape, *(np.asarray(value).tobytes() for value in self)
+        return self.rt60, self.sources.shape, self.size.tobytes(), self.mics.tobytes(), self.sources.tobytes()
 
+    @cached_property
     def walls(self) -> tuple[float, int]:
         """The share of energy that a wall absorbs, and the order of images. Raises if there can be no such room."""
         import pyroomacoustics as pra
@@ -70,7 +71,7 @@ def simulate_responses(
     size, mics, sources = (np.asarray(x, float) for x in (size, mic_positions, source_positions))
     if size.shape != (3,) or mics.shape[1:] != (3,) or sources.shape[1:] != (3,):
         raise ValueError("the room's size and every position need three coordinates")
-    absorption, order = Shoebox(size, rt60, mics, sources, sample_rate).walls()
+    absorption, order = Shoebox(size, rt60, mics, sources, sample_rate).walls
 
     room = pra.ShoeBox(size, fs=sample_rate, materials=pra.Material(absorption), max_order=order)
     room.add_microphone_array(mics.T)

@@ -101,7 +101,7 @@ class Evaluator:
 
     def _rooms(self, inputs: list[Any]) -> list[Record]:
         records = []
-        for batch in self.sweep.batches(self.supply.filled(inputs), self.device):
+        for batch in self.sweep.batches(inputs, self.device, self.supply):
             if self.is_cold:  # a first call compiles and loads, which is not the method's time
                 self.sweep.separate(self.method, batch)
                 self.is_cold = False

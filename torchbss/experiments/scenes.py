@@ -13,13 +13,14 @@ from torch import Tensor
 
 from torchbss.experiments.behaviour import Movement, Turn, Turns
 from torchbss.experiments.corpus import Corpus
-from torchbss.experiments.layouts import Array, Room
+from torchbss.experiments.layouts import Array, Layout, Room
 from torchbss.experiments.noise import Noise
 from torchbss.experiments.ranges import Range, bounds, draw
 from torchbss.experiments.rooms import Cache, Shoebox
 
 NOMINAL_RMS = 0.05  # of a talker at 0 dB, at microphone 0
 PULSE_SECONDS = 0.0025  # from the direct sound's onset to its end
+SIGNALS = ("speech", "responses", "walks", "noise", "levels")
 
 
 class Ingredients(NamedTuple):
@@ -126,7 +127,7 @@ class Scenes:
         return n_taps, next_fast_len(self.n_samples + n_taps, real=True) - self.n_samples + 1
 
     def __getitem__(self, index: int) -> Ingredients:
-        return self.draw(index, Supply(self))
+        return (supply := Supply(self)).filled([self.draw(index, supply)])[0]
 
     def draw(self, index: int, supply: "Supply") -> Ingredients:
         """`self[index]`, once `supply.filled` has made whatever that supply leaves for later."""
@@ -141,23 +142,20 @@ class Scenes:
         layout = self.room.draw(*plan, supply.responses)
         responses, walks = (self._padded(taps) for taps in (layout.responses, layout.walks))
 
-        noise = hiss.standard_normal((len(layout.mic_positions), self.n_samples), np.float32)
-        if self.noise.files:
-            noise = self.noise.draw(din, layout, noise, rate)
         levels = NOMINAL_RMS * 10 ** (draw(gains, self.level, self.n_sources).astype(np.float32) / 20)
         talkers, starts, ends = np.transpose(turns)
         levels *= np.sqrt(np.bincount(talkers.astype(int), ends - starts) / self.seconds)  # a level holds while talking
-        noise *= 0 if self.snr is None else 10 ** (-draw(gains, self.snr) / 20)
-        signals: Any = speech, responses, walks, torch.from_numpy(noise), torch.from_numpy(levels)
+        noise = supply.noise(hiss, din, layout, 0 if self.snr is None else 10 ** (-draw(gains, self.snr) / 20))
+        signals: Any = speech, responses, walks, noise, levels
         return Ingredients._make([*signals, layout.mic_positions, layout.azimuths, layout.rt60, turns])
 
-    def _padded(self, taps: np.ndarray | Shoebox) -> Tensor | Shoebox:
+    def _padded(self, taps: np.ndarray | Shoebox) -> np.ndarray | Shoebox:
         if isinstance(taps, Shoebox):
             return taps
         n_taps, length = self.response_lengths
         padded = np.zeros((*taps.shape[:-1], length), np.float32)
         padded[..., : min(taps.shape[-1], n_taps)] = taps[..., :n_taps]
-        return torch.from_numpy(padded)
+        return padded
 
     def ingredients(self, indices: Iterable[int]) -> list[Ingredients]:
         return [self[index] for index in indices]
@@ -184,7 +182,7 @@ class Scenes:
 
 
 class Supply:
-    """Where a scene's speech and its talkers' responses come from: files and pyroomacoustics, on the host."""
+    """Where a scene's speech, responses and noise come from: files and pyroomacoustics, on the host."""
 
     def __init__(self, scenes: Scenes) -> None:
         self.scenes, self.cache = scenes, Cache(scenes.cache, scenes.cache_gb)
@@ -194,14 +192,22 @@ class Supply:
         speech = scenes.turns.spoken(scenes.corpus.draw(rng, scenes.n_sources, scenes.n_samples, rate), turns, rate)
         if not speech.any(-1).all():
             raise ValueError("a talker's turns hold only silence")
-        return torch.from_numpy(speech)
+        return speech
 
     def responses(self, *room: Any) -> Any:
         return self.cache.responses(*room)
 
-    def filled(self, scenes: list[Ingredients]) -> list[Ingredients]:
-        """These scenes with tensors in the place of whatever the methods above left for later."""
-        return scenes
+    def noise(self, hiss: np.random.Generator, din: np.random.Generator, layout: Layout, gain: float) -> Any:
+        """White sensor noise from the first stream, and any recorded noise from the second."""
+        scenes = self.scenes
+        noise = hiss.standard_normal((len(layout.mic_positions), scenes.n_samples), np.float32)
+        if scenes.noise.files:
+            noise = scenes.noise.draw(din, layout, noise, scenes.sample_rate)
+        return np.multiply(noise, np.float32(gain), noise)
+
+    def filled(self, scenes: list[Any]) -> list[Any]:
+        """These scenes with tensors for their signals, which travel as arrays or as what is left for later."""
+        return [own._replace(**{name: torch.as_tensor(getattr(own, name)) for name in SIGNALS}) for own in scenes]
 
 
 def changes(settings: Any) -> list[str]:

@@ -1,6 +1,7 @@
 """Feeds a GPU: workers only say which room and which excerpts a scene has, and the device makes or holds them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from torch.nn.functional import pad
 from torchbss.experiments.behaviour import Turn
 from torchbss.experiments.corpus import read, span
 from torchbss.experiments.image_method import simulate_rooms
+from torchbss.experiments.layouts import Layout
 from torchbss.experiments.rooms import Shoebox
 from torchbss.experiments.scenes import Ingredients, Scenes, Supply
 from torchbss.io.audio import Recording
@@ -24,11 +26,22 @@ class Excerpts(NamedTuple):
     rows: list[list[tuple[Path, range]]]
 
 
+class Hiss(NamedTuple):
+    """White noise that is still to be drawn: it is far larger than all else that a worker sends."""
+
+    stream: np.random.Generator
+    n_mics: int
+    gain: float
+
+    def draw(self, into: np.ndarray) -> None:
+        np.multiply(self.stream.standard_normal(dtype=np.float32, out=into), np.float32(self.gain), into)
+
+
 class DeviceSupply(Supply):
     """Gives the scenes of the host, to the accuracy of :mod:`~torchbss.experiments.image_method`.
 
     The device keeps up to ``cache_gb`` of a bank's rooms, and as much speech. The workers still read a corpus that is
-    larger, has another sample rate or is dealt out in turns, and make anechoic and measured rooms and all noise.
+    larger, has another sample rate or is dealt out in turns. They make anechoic and measured rooms, and recorded noise.
     """
 
     def __init__(self, scenes: Scenes, device: torch.device) -> None:
@@ -57,19 +70,37 @@ class DeviceSupply(Supply):
 
     def responses(self, *room: Any) -> Any:
         # pyroomacoustics makes an anechoic response at once, and so short that the ends of its high-pass filter show.
-        return later if (later := Shoebox(*room)).rt60 else super().responses(*room)
+        later = Shoebox(*room)
+        return later if later.rt60 and later.sources.size and later.walls else super().responses(*room)
 
-    def filled(self, scenes: list[Ingredients]) -> list[Ingredients]:
-        parts: list[Any] = [part for scene in scenes for part in scene]
-        taps = self._responses({part.key: part for part in parts if isinstance(part, Shoebox)})
+    def noise(self, hiss: np.random.Generator, din: np.random.Generator, layout: Layout, gain: float) -> Any:
+        if self.scenes.noise.files:
+            return super().noise(hiss, din, layout, gain)
+        return Hiss(hiss, len(layout.mic_positions), gain)
 
-        def made(part: Any) -> Any:
-            if isinstance(part, Excerpts):
-                runs = [self._file(path)[own.start : own.stop] for row in part.rows for path, own in row]
-                return torch.cat(runs).view(len(part.rows), -1)
-            return taps[part.key] if isinstance(part, Shoebox) else part
+    def filled(self, scenes: list[Any]) -> list[Any]:
+        """NumPy draws the white noise on threads, while the device simulates the rooms."""
+        parts = [part for scene in scenes for part in scene]
+        hisses = [part for part in parts if isinstance(part, Hiss)]
+        shape = len(hisses), hisses[0].n_mics if hisses else 0, self.scenes.n_samples
+        white = torch.empty(shape, dtype=torch.float32, pin_memory=self.device.type == "cuda")
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            drawn = threads.map(Hiss.draw, hisses, white.numpy())
+            taps = self._responses({part.key: part for part in parts if isinstance(part, Shoebox)})
+            speech = iter(self._speech([part for part in parts if isinstance(part, Excerpts)]))
+            list(drawn)
+        noises = iter(white.to(self.device, non_blocking=True))
+        makers: dict[type, Callable] = {
+            Hiss: lambda _: next(noises),
+            Excerpts: lambda _: next(speech),
+            Shoebox: lambda room: taps[room.key],
+        }
+        made = ([makers[type(part)](part) if type(part) in makers else part for part in scene] for scene in scenes)
+        return super().filled(list(map(Ingredients._make, made)))
 
-        return [Ingredients._make(map(made, scene)) for scene in scenes]
+    def _speech(self, scenes: list[Excerpts]) -> Iterable[Tensor]:
+        runs = [self._file(path)[own.start : own.stop] for scene in scenes for row in scene.rows for path, own in row]
+        return torch.cat(runs).view(len(scenes), self.scenes.n_sources, -1) if scenes else []
 
     def _file(self, path: Path) -> Tensor:
         if path not in self._files:
