@@ -40,7 +40,7 @@ plot: [sdr_improvement, sir_improvement]
 
 device: auto # a GPU if there is one
 supply: auto # of rooms and speech: host (pyroomacoustics), device (torch), or auto, which is the device on a GPU
-batch_size: null # 32 on a GPU, 2 on a CPU
+batch_size: null # 2 on a CPU; on a GPU, up to 256 as its memory allows, or 32 of a dataset
 workers: null # processes in each job; one for each thread that torch would use
 shards: 1 # jobs for each cell
 stop_on_failure: false

@@ -218,6 +218,7 @@ def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=SUBJECTS, default=SUBJECTS)
     parser.add_argument("--cases", nargs="*", choices=[*CASES, "parts"], default=[*CASES, "parts"])
+    parser.add_argument("--peers", default="", help="only those whose names start so, as in --peers piva")
     arguments = parser.parse_args(argv)
     warnings.simplefilter("ignore")
     allowance.forgo()
@@ -227,6 +228,8 @@ def main(argv: list[str]) -> int:
     print(f"{torch.get_num_threads()} threads; a float32 matrix product reaches {peak:.0f} GFLOP/s")
     rows = []
     for name in arguments.only:
+        for peer in [peer for peer in SUBJECTS[name].peers if not peer.startswith(arguments.peers)]:
+            del SUBJECTS[name].peers[peer]
         for case in (case for case in arguments.cases if case in CASES):
             if getattr(SUBJECTS[name], NEEDS.get(case, "module")):
                 row = CASES[case](SUBJECTS[name])

@@ -1,6 +1,7 @@
 """Checks the Triton kernels against plain torch, then times them. It needs only torch, NumPy and Triton.
 
-Each mixture has two channels and 75% overlap. It goes in and comes out as a spectrum, whitening and scaling included.
+Each mixture has two channels. The modules take and give spectra with 75% overlap, whitening and scaling included.
+The recipes take and give waveforms.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib.util import find_spec
+from itertools import product
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +24,7 @@ TOLERANCE = 1e-3  # of the outputs' norm, after a few iterations in single preci
 # The counts of docs/cuda.md.
 FLOPS = 2 * CHANNELS**3 + 11 * CHANNELS**2 + 5 * CHANNELS  # an iteration, for one bin of one frame
 PASSES = {"FDICA": lambda n_iter: 7, "AuxIVA": lambda n_iter: 6 + 2 * n_iter}  # over the signal
+RECIPES = ("blind", "auto")
 
 
 def separator(name: str, n_iter: int) -> nn.Module:
@@ -36,6 +39,15 @@ def mixtures(batch: int, seconds: float, n_fft: int, device: torch.device) -> Te
     sources *= 0.05 + torch.rand(batch, CHANNELS, 1, frames, device=device) ** 3
     leaks = torch.randn(batch, CHANNELS, bins, 1, dtype=torch.cfloat, device=device).sgn() / 2
     return sources + leaks * sources.roll(1, 1)
+
+
+def recordings(batch: int, seconds: float, device: torch.device) -> Tensor:
+    """Two sources that come and go, each nearer to one microphone, in faint noise."""
+    torch.manual_seed(0)
+    samples = round(seconds * RATE)
+    loudness = torch.rand(batch, CHANNELS, samples // 800 + 1, device=device) ** 3
+    sources = torch.randn(batch, CHANNELS, samples, device=device) * loudness.repeat_interleave(800, -1)[..., :samples]
+    return sources + 0.7 * sources.roll((1, 2), (1, 2)) + 0.01 * torch.randn_like(sources)
 
 
 def seconds_of(call: Callable[[], object], device: torch.device, budget: float) -> float:
@@ -86,19 +98,27 @@ def peers(name: str, n_iter: int) -> list[nn.Module]:
     return [torchiva.AuxIVA_IP(n_iter=n_iter, n_src=CHANNELS), torchiva.T_ISS(n_iter=n_iter)]
 
 
-def row(name: str, X: Tensor, options: argparse.Namespace, bandwidth: float, rate: float) -> list[str]:
-    """Ratios and shares are those of the faster of the direct call and the graph."""
-    module, timed = separator(name, options.n_iter), partial(seconds_of, device=X.device, budget=options.budget)
+def row(name: str, module: nn.Module, X: Tensor, options: argparse.Namespace, *peaks: float) -> list[str]:
+    """Each ratio is given for the direct call and for the graph. Shares are those of the faster."""
+    timed = partial(seconds_of, device=X.device, budget=options.budget)
     with torchbss.use_backend(options.backend):
-        direct, graph = timed(partial(module, X)), timed(partial(torchbss.Graphed(module), X))
+        times = timed(partial(module, X)), timed(partial(torchbss.Graphed(module), X))
     with torchbss.use_backend("reference"):
         eager = timed(partial(module, X))
     peer = min((timed(partial(other, X)) for other in peers(name, options.n_iter)), default=math.inf)
-    best, flops = min(direct, graph), FLOPS * options.n_iter * X[:, 0].numel()
-    cells = [f"{len(X) / seconds:,.0f}" if seconds < math.inf else "-" for seconds in (direct, graph)]
-    cells += [f"{other / best:.1f}x" if max(other, best) < math.inf else "-" for other in (eager, peer)]
-    shares = PASSES[name](options.n_iter) * X.nbytes / best / bandwidth, flops / best / rate
-    return [name, str(len(X)), *cells, *(f"{share:.0%}" for share in shares)]
+    cells = [
+        " / ".join(f"{other / own:,.0f}" if max(other, own) < math.inf else "-" for own in times)
+        for other in (len(X), eager, peer)
+    ]
+    if name not in PASSES:
+        return [name, str(len(X)), *cells, "-", "-"]
+    work = PASSES[name](options.n_iter) * X.nbytes, FLOPS * options.n_iter * X[:, 0].numel()
+    return [
+        name,
+        str(len(X)),
+        *cells,
+        *(f"{own / min(times) / peak:.0%}" for own, peak in zip(work, peaks, strict=True)),
+    ]
 
 
 @torch.no_grad()
@@ -107,6 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--backend", default="triton")
+    parser.add_argument("--only", nargs="+", choices=[*PASSES, *RECIPES], default=[*PASSES, *RECIPES])
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 32, 512])
     parser.add_argument("--seconds", type=float, default=10)
     parser.add_argument("--n-fft", type=int, default=4096)
@@ -123,12 +144,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     bandwidth, rate = peaks(device, options.budget)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     print(f"{hardware}, torch {torch.__version__}: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e9:,.0f} GFLOP/s in float32")
-    print(f"{options.seconds:g} s, n_fft {options.n_fft}, {options.n_iter} iterations; - is absent or out of memory")
-    line = ("{:>12}" * 8).format
-    print(line("method", "batch", "mixtures/s", "in a graph", "x eager", "x torchiva", "bandwidth", "float32"))
-    for name in PASSES:
-        for batch in options.batches:
-            print(line(*row(name, batch_of(batch), options, bandwidth, rate)), flush=True)
+    print(f"{options.seconds:g} s; modules have n_fft {options.n_fft} and {options.n_iter} iterations")
+    print("Each pair is direct / in a graph, and - is absent or out of memory")
+    line = ("{:>8}{:>7}" + "{:>18}" * 3 + "{:>11}" * 2).format
+    print(line("method", "batch", "mixtures/s", "x plain torch", "x torchiva", "bandwidth", "float32"))
+    for name, batch in product(options.only, options.batches):
+        if name in PASSES:
+            module, X = separator(name, options.n_iter), batch_of(batch)
+        else:
+            module, X = torchbss.Separator(RATE, CHANNELS, name).to(device), recordings(batch, options.seconds, device)
+        print(line(*row(name, module, X, options, bandwidth, rate)), flush=True)
     return 0
 
 

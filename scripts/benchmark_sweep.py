@@ -1,6 +1,7 @@
 """Time `torchbss sweep` against a plain pyroomacoustics loop (simulate, separate, score) on the same scenes.
 
     python scripts/benchmark_sweep.py [--scenes 200] [--loop-scenes 200] [cold cached loop memory]
+    python scripts/benchmark_sweep.py gpu --scenes 20000 [--methods auxiva blind auto]
 
 Sweeps are timed as whole commands, start-up and report included. The loop's imports and its drawing of scenes are
 not counted. Both run 20 iterations of AuxIVA on frames of 2048 samples with a hop of 512.
@@ -34,13 +35,19 @@ def shares(seconds: dict[str, float], total: float) -> str:
 
 
 def sweep(
-    title: str, cache: Path, n_scenes: int, *overrides: str, workers: int = WORKERS
+    title: str,
+    cache: Path,
+    n_scenes: int,
+    *overrides: str,
+    method: str = "auxiva",
+    device: str = "cpu",
+    workers: int = WORKERS,
 ) -> tuple[float, pd.DataFrame]:
     """Run the command; print its time, stages and peak memory; return seconds a scene and the rows."""
     with tempfile.TemporaryDirectory() as out:
         command = [sys.executable, str(Path(__file__).with_name("sweep.py")), f"out='{out}'", f"cache='{cache}'"]
-        command += ["method=auxiva", f"method.n_fft={N_FFT}", f"method.n_iter={N_ITER}", f"n_scenes={n_scenes}"]
-        command += ["device=cpu", f"workers={workers}"]
+        command += [f"method={method}", f"n_scenes={n_scenes}", f"device={device}", f"workers={workers}"]
+        command += [f"method.n_fft={N_FFT}", f"method.n_iter={N_ITER}"] if method == "auxiva" else []
         with open(Path(out, "log"), "w+") as log:
             started = time.perf_counter()
             _, status, usage = os.wait4(subprocess.Popen([*command, *overrides], stdout=log, stderr=log).pid, 0)
@@ -48,7 +55,9 @@ def sweep(
         if status:
             sys.exit(Path(out, "log").read_text())
         rows = pd.read_parquet(Path(out, "rows"))
-    stages = {stage: rows[f"{stage}_seconds"].sum() / max(1, workers) for stage in store.STAGES}
+    stages = {
+        stage: rows[f"{stage}_seconds"].sum() / (max(1, workers) if device == "cpu" else 1) for stage in store.STAGES
+    }
     stages["start-up and report"] = total - sum(stages.values())
     print(f"{title}: {n_scenes} scenes in {total:.1f} s ({shares(stages, total)}), {usage.ru_maxrss / 1024:.0f} MiB")
     return total / n_scenes, rows
@@ -92,6 +101,7 @@ def main() -> None:
     parser.add_argument("--scenes", type=int, default=200)
     parser.add_argument("--loop-scenes", type=int, default=200, help="fewer saves time: ratios compare time a scene")
     parser.add_argument("--cache", type=Path, help="keep the responses here; `cold` needs it empty")
+    parser.add_argument("--methods", nargs="+", default=["auxiva", "blind", "auto"], help="of `gpu`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         cache, n = arguments.cache or Path(folder), arguments.scenes
@@ -101,6 +111,11 @@ def main() -> None:
             for name, (seconds, rows) in runs.items():
                 ours = rows.sdr[rows.scene < arguments.loop_scenes].mean()
                 print(f"{name}: {baseline / seconds:.1f} times as fast; SDR {ours:.2f} dB against {sdr:.2f} dB")
+        for method in arguments.methods if "gpu" in arguments.parts else ():
+            seconds, rows = sweep(method, cache, n, method=method, device="cuda")
+            later = rows[rows.scene >= n // 2][[f"{stage}_seconds" for stage in store.STAGES]].mean()
+            print(f"{1 / seconds:.0f} scenes a second in all, SDR {rows.sdr.mean():.2f} dB")
+            print(f"{1 / later.sum():.0f} in the second half ({shares(later.to_dict(), later.sum())})", flush=True)
         if "memory" in arguments.parts:
             for count in (n, 10 * n):  # in one process, where the peak would show any stage's growth
                 sweep("memory, 2 s anechoic scenes", cache, count, "seconds=2", "room=anechoic", workers=0)

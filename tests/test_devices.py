@@ -185,7 +185,7 @@ def test_the_default_replays_and_separates_a_faulty_batch_again(method, monkeypa
 def test_the_benchmark_times_only_what_passes_parity(gain, monkeypatch, capsys):
     main = runpy.run_path(str(Path(__file__).parents[1] / "scripts/benchmark_cuda.py"))["main"]
     monkeypatch.setattr(torchbss.Graphed, "forward", lambda graphed, X: gain * graphed.separator(X))
-    sizes = "--batches 1 3 --seconds 0.05 --n-fft 32 --n-iter 2 --budget 0"
+    sizes = "--batches 1 3 --only FDICA AuxIVA blind --seconds 0.05 --n-fft 32 --n-iter 2 --budget 0"
     assert main(f"--device cpu --backend reference {sizes}".split()) == (gain != 1)
-    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines() if line.endswith("%")]
-    assert rows == [[name, batch] for name in ("FDICA", "AuxIVA") for batch in "13" if gain == 1]
+    rows = [line.split()[:2] for line in capsys.readouterr().out.splitlines() if line.endswith(("%", "-"))]
+    assert rows == [[name, batch] for name in ("FDICA", "AuxIVA", "blind") for batch in "13" if gain == 1]

@@ -73,7 +73,7 @@ def test_any_size_runs_on_the_same_code_and_on_any_number_of_threads(function, m
 
 def test_a_large_item_takes_a_launch_for_each_level(monkeypatch):
     pytest.importorskip("triton")
-    monkeypatch.setattr("torchbss.kernels.cuda.fusion.BLOCK_WORK", 0)
+    monkeypatch.setattr("torchbss.kernels.cuda.fusion.FEW_TRIPS", 0)
     given = inputs((2, 2, 11, 19), torch.float, DEVICES["triton"])
     with torchbss.use_backend("triton"):
         torch.testing.assert_close(reductions(*given), reductions.__wrapped__(*given))

@@ -57,7 +57,19 @@ def stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
     >>> torch.allclose(istft(stft(x, 256), 1001), x, atol=1e-5)
     True
     """
-    return frame_major_stft(x, n_fft, hop).contiguous()
+    return _dense(frame_major_stft(x, n_fft, hop))
+
+
+def _dense(X: Tensor) -> Tensor:
+    """A contiguous copy. Torch's own is the faster way to transpose on a CPU, and the slower on a GPU."""
+    if X.is_cpu:
+        return X.clone(memory_format=torch.contiguous_format)
+    return _copied(X.reshape(X.shape[:-2].numel(), *X.shape[-2:])).view(X.shape)
+
+
+@fused
+def _copied(X: Tensor) -> Tensor:
+    return X.clone(memory_format=torch.contiguous_format)
 
 
 def frame_major_stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
@@ -70,7 +82,7 @@ def frame_major_stft(x: Tensor, n_fft: int, hop: int | None = None) -> Tensor:
 
 def istft(X: Tensor, length: int, hop: int | None = None) -> Tensor:
     """Complex ``(..., freq, frame)`` to real ``(..., length)``: the least-squares inverse of :func:`stft`."""
-    spectra = X.mT.clone(memory_format=torch.contiguous_format)
+    spectra = _dense(X.mT)
     spectra.imag[..., :: X.shape[-2] - 1].zero_()
     return frame_major_istft(spectra, length, hop)
 
@@ -80,13 +92,14 @@ def frame_major_istft(spectra: Tensor, length: int, hop: int | None = None) -> T
     X, n_fft = spectra.mT, 2 * (spectra.shape[-1] - 1)
     hop = hop_length(n_fft, hop)
     window = _synthesis_window(torch.hann_window(n_fft, dtype=X.dtype.to_real(), device=X.device)[None], hop)[0]
-    frames = torch.fft.irfft(spectra).reshape(-1, X.shape[-1], n_fft)
+    frames = torch.fft.irfft(spectra, norm="forward").reshape(-1, X.shape[-1], n_fft)
     length = min(length, X.shape[-1] * hop)
     return ops.overlap_add(frames, window, hop, length).view(*X.shape[:-2], length)
 
 
 @fused
 def _synthesis_window(window: Tensor, hop: int) -> Tensor:
+    """It holds the inverse transform's ``1 / n_fft`` too, which would be a pass of its own on a GPU."""
     spare = -window.shape[1] % hop
     hops = pad(window, (spare, 0)).unflatten(1, (-1, hop))
-    return (hops / hops.square().sum(1, keepdim=True)).flatten(1)[:, spare:]
+    return (hops / (window.shape[1] * hops.square().sum(1, keepdim=True))).flatten(1)[:, spare:]

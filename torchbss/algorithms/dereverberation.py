@@ -16,7 +16,7 @@ from torchbss.kernels.first_call import first_call
 from torchbss.kernels.rules import TINY
 from torchbss.parts.models import mean_over_frames, source_model
 from torchbss.parts.scaling import reference_gains
-from torchbss.parts.whitening import WhiteMixture, channel_power, frame_mask, whiten
+from torchbss.parts.whitening import WhiteMixture, channel_power, frame_mask, small_product, whiten
 
 FILTER_PRICE = 1e-5
 
@@ -139,10 +139,14 @@ class TISS(SpectralSeparator):
                 weights = pad(weights, (0, 0, 0, 0, 0, channels - n_sources), value=1)
             weights = weights * mask
             # The sweep works on the outputs, so only this price on |W|^2 stops a dead channel's row from growing.
-            price = pad(FILTER_PRICE * W @ W.mH, (0, 0, 0, 1))[:, :, None].expand(-1, -1, channels, -1, -1)
+            price = pad(FILTER_PRICE * small_product(W, W.mH), (0, 0, 0, 1))[:, :, None].expand(
+                -1, -1, channels, -1, -1
+            )
             step = ops.update(Y, identity, weights, frames, price, frames, "", self.update, 0.0, 1)
             step, state = self.model.normalise(step, state, mask)
             Y = ops.steer_from_past(step, Y, mixture.signal, weights, self.taps, self.delay)
-            W = step @ W
+            W = small_product(step, W)
         gains = reference_gains(ops.inverse(W), reference)[:, :, :n_sources]
-        return Solution(gains.transpose(1, 2) * Y[:, :n_sources] * mask, gains * W[:, :, :n_sources] @ mixture.whitener)
+        return Solution(
+            gains.transpose(1, 2) * Y[:, :n_sources] * mask, mixture.for_microphones(gains * W[:, :, :n_sources])
+        )

@@ -18,6 +18,11 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
+def card_memory(device: torch.device | str) -> int:
+    """A GPU's bytes, and zero for any other device."""
+    return torch.cuda.get_device_properties(device).total_memory if torch.device(device).type == "cuda" else 0
+
+
 def records_graph(*values: Any) -> bool:
     return torch.is_grad_enabled() and any(map(getattr, values, repeat("requires_grad"), repeat(False)))
 

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from torchbss.core.devices import choose_device
+from torchbss.core.devices import card_memory, choose_device
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
 from torchbss.experiments.evaluation import Scorer
@@ -27,6 +27,8 @@ from torchbss.kernels import first_call
 
 log = logging.getLogger(__name__)
 Record = dict[str, Any]
+DATASET_BATCH, LARGEST_BATCH = 32, 256
+BYTES_A_SAMPLE = 600  # of one channel: twice what the default needs
 
 
 @contextmanager
@@ -122,12 +124,20 @@ def _runs_in_workers(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
+def _filling(sweep: Sweep, device: torch.device) -> int:
+    """Scenes enough to keep a GPU busy, if it has the memory. The lengths of a dataset's are not known ahead."""
+    if sweep.dataset.path is not None:
+        return DATASET_BATCH
+    samples = max(sweep.array.count(sweep.n_sources), sweep.n_sources) * sweep.n_samples
+    return max(min(card_memory(device) // (BYTES_A_SAMPLE * samples), LARGEST_BATCH), 1)
+
+
 def _evaluated(sweep: Sweep, indices: np.ndarray, device: torch.device) -> Iterator[list[Record]]:
     """Records, a batch at a time. For a GPU the workers only prepare inputs; on a CPU each takes whole batches on one
     thread, which scales far better than threads inside small operations.
     """
     on_cpu, threads, evaluate = _runs_in_workers(device), torch.get_num_threads(), Evaluator(sweep, device)
-    batch_size = sweep.batch_size or (25 if sweep.trials else 2 if on_cpu else 32)
+    batch_size = sweep.batch_size or (25 if sweep.trials else 2 if on_cpu else _filling(sweep, device))
     batches = [indices[start : start + batch_size].tolist() for start in range(0, len(indices), batch_size)]
     if on_cpu:  # a first batch here loads the libraries and compiles the kernels once, for the workers to inherit
         yield evaluate.from_scratch(batches.pop(0))

@@ -79,13 +79,13 @@ def _kernel(name: str, specification: Primitive, device: torch.device) -> Primit
 
 
 def _compared_first(kernel: Primitive, specification: Primitive, *inputs: Any) -> Any:
-    name = comparison.name_of(specification)
     key = comparison.variant(specification, inputs)
     # A comparison reads the device, which the recording of a CUDA graph forbids.
     if key not in _errors and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
+        first_call.before_compiling()
         _errors[key] = comparison.error(kernel, specification, inputs)
     if _errors.get(key, 0) > 1:
-        raise ArithmeticError(f"the kernel {name} differs from plain torch by {_errors[key]:.3g} times the tolerance")
+        raise ArithmeticError(f"the kernel {key[0]} differs from plain torch by {_errors[key]:.3g} times the tolerance")
     return kernel(*inputs)
 
 

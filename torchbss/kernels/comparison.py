@@ -4,6 +4,7 @@ A call's own values would not serve: many iterations on a hard bin amplify round
 """
 
 from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -111,7 +112,7 @@ def _described(name: str, inputs: tuple) -> list[tuple[Any, str, str]]:
     described = []
     for value, word in zip(inputs, words, strict=True):
         kind, _, axes = word.partition(":")
-        rank = getattr(value, "ndim", 0)
+        rank = len(getattr(value, "shape", ()))
         axes = next((own for own in axes.split("|") if len(own) == rank), axes)
         described.append((value, kind, axes.rjust(rank, "B")[-rank:] if rank else ""))
     return described
@@ -124,12 +125,18 @@ def _cut(size: int, axis: str) -> int:
 
 def variant(specification: Callable, inputs: tuple) -> tuple:
     """The name, and what is equal for two calls of that primitive that run the same machine code."""
-    key: list[Hashable] = [name := name_of(specification)]
+    device = next(value.device for value in inputs if isinstance(value, Tensor))
+    return _variant(specification, launches.layouts(inputs), device)
+
+
+@lru_cache(4096)
+def _variant(specification: Callable, layouts: tuple, device: torch.device) -> tuple:
+    key: list[Hashable] = [name := name_of(specification), device]
     if _is_generated(specification):
-        return name, *programs.variant_of(launches.layouts(inputs))[0]
-    for value, kind, axes in _described(name, inputs):
-        if isinstance(value, Tensor):
-            key += [value.dtype, value.device]
+        return *key, *programs.variant_of(layouts)[0]
+    for value, kind, axes in _described(name, layouts):
+        if isinstance(value, programs.Layout):
+            key.append(value.dtype)
             for axis, size in zip(axes, value.shape, strict=True):
                 key.append((_cut(size, axis) - 1).bit_length() if axis == "T" else 0 if axis in "BFL*" else size)
         elif kind not in SIZES:

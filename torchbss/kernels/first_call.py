@@ -3,14 +3,17 @@
 Compiling takes seconds that one short clip never wins back. A longer job does, and so may a process that calls again.
 """
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 ALLOWANCE = 1.5e8  # elements that primitives may read as plain torch, which takes a second or two
+GPU_PACE = 30  # times a CPU's
 _is_ahead = True
 _left = 0.0
 _asked: tuple[Callable, tuple] | None = None
@@ -61,6 +64,13 @@ def before_compiling() -> None:
     if asked := _asked:
         specification, inputs = asked
         rounds = inputs[-1] if "n_iter" in specification.__annotations__ else 1
-        _left = max(_left - rounds * sum(own.numel() for own in inputs if isinstance(own, Tensor)), 0.0)
+        read = sum(own.numel() / (GPU_PACE if own.is_cuda else 1) for own in inputs if isinstance(own, Tensor))
+        _left = max(_left - rounds * read, 0.0)
         if _left:
             raise NotCompiled
+
+
+@cache
+def announce(processor: str) -> None:
+    with suppress(OSError):  # a job's log may be on the disk that is full
+        print(f"torchbss: compiling {processor} kernels for this kind of input (once a machine) ...", file=sys.stderr)

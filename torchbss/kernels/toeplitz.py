@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-GROUP = 8  # lags a step of the recursion
+GROUP = 64  # lags a step of the recursion: on a GPU, each step is dozens of launches
 # On the correlations of references of unit energy. With an empty band, the recursion breaks down near 1e-11.
 LOADING = 1e-9
 

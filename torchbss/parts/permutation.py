@@ -30,11 +30,6 @@ GUIDE_WEIGHT, NOISE_STAYS = 0.01, 0.02  # of a guide's evidence, beside the othe
 FEW_FRAMES = 70  # under which activity says little, and a guide is trusted more
 
 
-def _identity(features: Tensor) -> Tensor:
-    """Indexed by an order, it gives the matrix that puts rows in that order."""
-    return torch.eye(features.shape[2], dtype=features.dtype, device=features.device)
-
-
 @fused
 def _rows(values: Tensor, order: Tensor) -> Tensor:
     return values.take_along_dim(order[..., None], 2)
@@ -102,19 +97,25 @@ def _halves_in_order(order: Tensor, turn: Tensor) -> Tensor:
 
 def match_neighbours(features: Tensor, order: Tensor, bias: Tensor | float) -> Tensor:
     """``s_fnk = u_fk . sum_(g != f) exp(-|f - g| / r) u_gn / 2r``, for a reach ``r`` that narrows."""
-    bins, n = features.shape[1:3]
-    spare = -bins % BLOCK
-    blocks = pad(features, (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).flatten(2, 3)
-    own, identity = features @ features.mT, _identity(features)
-    place = torch.arange(blocks.shape[1], device=features.device, dtype=features.dtype) * BLOCK
+    place = torch.arange(0, features.shape[1], BLOCK, device=features.device, dtype=features.dtype)
     distance = (place[:, None] - place).abs()
     for reach in (64, 32, 8):
-        picks = pad(identity[order], (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, BLOCK)).transpose(2, 3).flatten(3)
-        nearness = (distance / -reach).clamp(min=-30).exp()
-        centroids = (nearness @ (picks @ blocks).flatten(2)).unflatten(2, (n, -1))
-        scores = (centroids @ blocks.mT).unflatten(3, (BLOCK, n)).transpose(2, 3).flatten(1, 2)[:, :bins]
-        order = assign((scores - _rows(own, order)) / (2 * reach) + bias)
+        sums, nearness = _block_sums(features, order), (distance / -reach).clamp(min=-30).exp()
+        centroids = (nearness @ sums.flatten(2)).view(sums.shape)
+        order = assign(_with_neighbours(features, order, centroids) / (2 * reach) + bias)
     return order
+
+
+@fused
+def _block_sums(features: Tensor, order: Tensor) -> Tensor:
+    rows = pad(_rows(features, order), (0, 0, 0, 0, 0, -features.shape[1] % BLOCK))
+    return rows.unflatten(1, (-1, BLOCK)).sum(2)
+
+
+@fused
+def _with_neighbours(features: Tensor, order: Tensor, centroids: Tensor) -> Tensor:
+    nearby = centroids.repeat_interleave(BLOCK, 1).narrow(1, 0, features.shape[1])
+    return (nearby - _rows(features, order)) @ features.mT
 
 
 def match_all_pairs(features: Tensor, order: Tensor, bias: Tensor | float) -> Tensor:

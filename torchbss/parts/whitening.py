@@ -60,7 +60,7 @@ class WhiteMixture:
 
     def for_microphones(self, rows: Tensor) -> Tensor:
         """Filters ``(B, F, N, M)`` of the signal as those of the microphones."""
-        return _product(rows, self.whitener)
+        return small_product(rows, self.whitener)
 
     def power_of(self, R: Tensor) -> Tensor:
         """The trace of :meth:`at_microphones`, ``(B, F, N, 1, 1)``."""
@@ -98,7 +98,7 @@ class WhiteMixture:
 
     def power_and_mixing(self, W: Tensor, n_sources: int) -> tuple[Tensor, Tensor, Tensor]:
         """What permutation alignment looks at: the first outputs' power, their mixing vectors, and the mask."""
-        mixing = self.dewhitener @ ops.inverse(W)[..., :n_sources]
+        mixing = small_product(self.dewhitener, ops.inverse(W)[..., :n_sources])
         return ops.power(W[:, :, :n_sources], self.signal, False), mixing, self.mask
 
     def reference_row(self, reference: int) -> Tensor:
@@ -107,7 +107,8 @@ class WhiteMixture:
 
 
 @fused
-def _product(first: Tensor, second: Tensor) -> Tensor:
+def small_product(first: Tensor, second: Tensor) -> Tensor:
+    """Of each bin's matrices, which are far too small for a library's product."""
     return first @ second
 
 

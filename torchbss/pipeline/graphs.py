@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchbss.core.batches import check_lengths
 from torchbss.core.devices import records_graph
 from torchbss.core.options import whole_number
+from torchbss.kernels import first_call
 from torchbss.pipeline.inspection import Inspect, deferred
 
 
@@ -87,6 +88,7 @@ def _capture(separator: Callable[..., Tensor], inputs: list[Tensor]) -> Callable
     device, library = inputs[0].device, torch.backends.cuda.preferred_linalg_library
     stream, graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
     torch.cuda.synchronize(device)
+    first_call.forgo()
     # The other library, MAGMA, works outside the stream.
     with torch.cuda.device(device), torch.cuda.stream(stream), _setting(library, library, "cusolver"):
         separator(*inputs)  # builds the kernels and the FFT plans

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchbss import geometry, stft
 from torchbss.algorithms.beamformer import Beamformer
@@ -234,8 +235,8 @@ class Wiener(SpectralStage):
             Y = transform.frame_major(sources[:, : context.n_sources])
             if is_surely_zero(cascade):
                 return transform.frame_major(mixture), Y
-            X = _as_channels(Y.mT, context).mT
-            return X if is_surely_zero(1 - cascade) else torch.where(cascade > 0, X, transform.frame_major(mixture)), Y
+            X = None if is_surely_zero(1 - cascade) else transform.frame_major(mixture).mT
+            return _as_channels(Y.mT, X, cascade, context.n_channels, context.reference).mT, Y
 
         X, guide = spectra(estimate.mixture, estimate.sources)
         means = _prior_means(estimate, context, X) if self._has_prior(estimate, context) else None
@@ -250,11 +251,12 @@ class Wiener(SpectralStage):
         return estimate.replace(sources=transform.from_frames(blended), filter=whole, demixing=None)
 
 
-def _as_channels(Y: Tensor, context: Context) -> Tensor:
-    """Sources in the place of the microphones. Their sum stands for the reference."""
-    silence = Y.new_zeros(()).expand_as(Y[:, :1])
-    rows = [Y.sum(1, keepdim=True), *Y.split(1, 1)[1:], *[silence] * context.n_channels][: context.n_channels]
-    return torch.cat(rows[-context.reference :] + rows[: -context.reference], 1)
+@fused
+def _as_channels(Y: Tensor, X: Tensor | None, cascade: Tensor, channels: int, reference: int) -> Tensor:
+    """Sources in the place of the microphones ``X``, in the items that ``cascade``. Their sum is the reference."""
+    rows = torch.where(arange(Y.shape[1], Y)[:, None, None] > 0, Y, Y.sum(1, keepdim=True))[:, :channels]
+    rows = pad(rows, (0, 0, 0, 0, 0, channels - rows.shape[1]))
+    return rows.roll(reference, 1) if X is None else torch.where(cascade > 0, rows.roll(reference, 1), X)
 
 
 @fused

@@ -1,7 +1,6 @@
 """Compiles each kernel once a machine for each dtype and set of constants."""
 
 import hashlib
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -16,7 +15,7 @@ import torch
 from torchbss.core.memory import collector_paused
 from torchbss.kernels.cpu import threads
 from torchbss.kernels.cpu.cache import KernelCache
-from torchbss.kernels.first_call import before_compiling
+from torchbss.kernels.first_call import announce, before_compiling
 
 if numba.config.DISABLE_JIT:  # the automatic choice then falls back to plain torch
     raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels only exist as machine code")
@@ -48,12 +47,6 @@ def _source_digest() -> str:
     own = sorted(path for path in folder.glob("*.py") if path.stem not in ("emitter", "fusion"))
     sources = [*own, *(folder.with_name(f"{name}.py") for name in WITH_CONSTANTS)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:10]
-
-
-@cache
-def _announce() -> None:
-    with suppress(OSError):  # a job's log may be on the disk that is full
-        print("torchbss: compiling CPU kernels for this kind of input (once a machine) ...", file=sys.stderr)
 
 
 def _with_constants(function: Any, constants: dict[str, Any]) -> Any:
@@ -102,7 +95,7 @@ def compiled(function: Any, **constants: Any) -> Callable[..., None]:
 
     def announced(*signature: Any) -> Any:
         before_compiling()
-        _announce()
+        announce("CPU")
         with collector_paused():
             return build(*signature)
 

@@ -8,8 +8,18 @@ import torch
 import triton
 from torch import Tensor
 
+from torchbss.kernels.first_call import announce
+
 WARP = 32
 INTERPRETED = triton.knobs.runtime.interpret
+
+
+def _after_compiling(src: Any, cache_hit: bool, **_: Any) -> None:
+    if not cache_hit and getattr(src, "fn", src).__module__.startswith("torchbss."):
+        announce("GPU")
+
+
+triton.knobs.compilation.listener = triton.knobs.compilation.listener or _after_compiling
 
 
 def kernel(function: Callable[..., None]) -> Any:
@@ -35,8 +45,8 @@ def require_device(tensor: Tensor) -> None:
 def _plain(tensor: Tensor) -> Tensor:
     """Dense, real and aligned, so that a complex number is one load."""
     require_device(tensor)
-    tensor = tensor.resolve_conj().resolve_neg().contiguous()
-    tensor = tensor.clone() if tensor.data_ptr() % 16 else tensor
+    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.data_ptr() % 16:
+        tensor = tensor.new_empty(tensor.shape).copy_(tensor)
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 

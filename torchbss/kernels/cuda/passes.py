@@ -21,6 +21,7 @@ from torchbss.kernels.cuda.pairs import (
 )
 
 BINS_PER_RUN = 32  # sums over runs are finished outside: atomics would make them vary
+HELD_ROWS = 8
 
 
 @triton.jit
@@ -77,12 +78,17 @@ def _pass(
     LANES: tl.constexpr,
 ) -> None:
     b, run, first = own_run(F, T, RUN, LANES)
-    row, t = tl.arange(0, P)[:, None, None], first + tl.arange(0, LANES)[None, None, :]
+    row, lane = tl.arange(0, P)[:, None, None], tl.arange(0, LANES)[None, None, :]
     stride, used = tl.cast(F, tl.int64) * T, row < OUTPUTS
     pooled = tl.zeros((P, BINS, LANES), X.dtype.element_ty)
-    for start in range(run * RUN, tl.minimum(run * RUN + RUN, F), BINS):
-        f = start + tl.arange(0, BINS)[None, :, None] + 0 * t
-        live, frames = (f < F) & (t < T), (b * M * F + f) * T + t
+    bins = tl.minimum(F - run * RUN, RUN)
+    for start in range(0, bins if POOLED else tl.minimum(tl.cdiv(bins * T - first * RUN, LANES), RUN), BINS):
+        f, t = tl.broadcast(start + tl.arange(0, BINS)[None, :, None], first + lane)
+        if not POOLED:  # the run's points are taken as they lie in memory, so that no lane idles at the end of a bin
+            point = first * RUN + f * LANES + lane
+            f, t = point // T, point % T
+        live, f = (f < bins) & (t < T), run * RUN + f
+        frames = (b * M * F + f) * T + t
         own, target = (b * F + tl.minimum(f, F - 1)) * N, ((b * OUTPUTS + row) * F + f) * T + t
         if KIND == "demix":
             store(out, target, _filtered(matrices, (own + row) * M, used, X, frames, stride, live, M), used & live)
@@ -108,8 +114,8 @@ def _pass(
             else:
                 store_real(out, target, value, used & live)
     if POOLED:
-        partial = ((b * N + row) * tl.cdiv(F, RUN) + run) * T + t
-        store_real(out, partial, tl.sum(pooled, 1, keep_dims=True), used & (t < T))
+        partial = ((b * N + row) * tl.cdiv(F, RUN) + run) * T + first + lane
+        store_real(out, partial, tl.sum(pooled, 1, keep_dims=True), used & (first + lane < T))
 
 
 def _run(
@@ -122,7 +128,7 @@ def _run(
     # Several bins at a time keep enough loads in flight when there are few channels.
     shape = {
         "P": padded(outputs),
-        "BINS": max(8 // padded(max(outputs, channels)), 1),
+        "BINS": max(HELD_ROWS // padded(max(outputs, channels)), 1),
         "RUN": BINS_PER_RUN,
         "LANES": WARP,
     }

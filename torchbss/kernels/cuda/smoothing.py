@@ -9,7 +9,7 @@ from torchbss.kernels.cuda.launcher import kernel, launch, padded, tiles
 from torchbss.kernels.cuda.passes import own_tile
 
 SOURCE_REACH, NOISE_BINS = tl.constexpr(levels.SOURCE_REACH), tl.constexpr(levels.NOISE_BINS)
-TILE = 128
+TILE, WIDE_TILE, WIDE_WARPS = 128, 512, 2  # a card starts only a block or two a nanosecond
 
 
 @triton.jit
@@ -77,6 +77,7 @@ def _pooled_variances(
 
 
 def pooled_variances(variances: Tensor, mask: Tensor, least: float) -> Tensor:
-    out, programs = variances.new_empty(variances.shape), variances.shape[:3].numel() * tiles(variances.shape[3], TILE)
-    launch(_pooled_variances, programs, variances, out, mask, *variances.shape[1:], LEAST=least, TILE=TILE)
+    out, shape = variances.new_empty(variances.shape), {"TILE": WIDE_TILE, "num_warps": WIDE_WARPS}
+    programs = variances.shape[:3].numel() * tiles(variances.shape[3], WIDE_TILE)
+    launch(_pooled_variances, programs, variances, out, mask, *variances.shape[1:], LEAST=least, **shape)
     return out

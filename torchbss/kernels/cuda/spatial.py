@@ -39,6 +39,7 @@ from torchbss.kernels.cuda.pairs import (
 ANGULAR_LOADING, GAUSSIAN_LOADING = tl.constexpr(spatial.ANGULAR_LOADING), tl.constexpr(spatial.GAUSSIAN_LOADING)
 LEAST_ODDS, LEAST_COUNT = tl.constexpr(spatial.LEAST_ODDS), tl.constexpr(spatial.LEAST_COUNT)
 HELD_ENTRIES = 16  # of each matrix, by one thread in single precision
+SIDE_BY_SIDE = 8  # bins that neighbouring threads take
 
 
 def _layout(like: Tensor, channels: int, classes: int) -> dict[str, Any]:
@@ -47,7 +48,7 @@ def _layout(like: Tensor, channels: int, classes: int) -> dict[str, Any]:
     rows = 1 if P * P * C * words <= HELD_ENTRIES else C
     columns = P if P * P * words > HELD_ENTRIES else 1
     free = max(WARP // (rows * columns), 1)
-    lanes = max(free // 8, 1) if classes > 1 else 1
+    lanes = max(free // SIDE_BY_SIDE, 1) if classes > 1 else 1
     shape = {"M": channels, "P": P, "C": C, "ROWS": rows, "BINS": free // lanes, "LANES": lanes}
     return shape | {"num_warps": min(free * rows * columns // WARP, 16)}
 

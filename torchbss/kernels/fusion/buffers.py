@@ -1,6 +1,7 @@
 """What a fused kernel keeps in memory, and the loops that fill it. All are of one item of the batch."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from itertools import product
@@ -21,6 +22,15 @@ Reader = Callable[[tuple], Parts]
 
 def is_unrolled(size: Size) -> bool:
     return isinstance(size, int) and size <= MOST_UNROLLED
+
+
+def long_axes(shape: tuple, is_reduced: bool) -> list[bool]:
+    return [not is_unrolled(size) for size in shape]
+
+
+# Which axes of a buffer the trace in progress fills by loops. The others are written out.
+Looping = Callable[[tuple, bool], list[bool]]
+looping: ContextVar[Looping] = ContextVar("looping", default=long_axes)
 
 
 def neutral(op: str, kind: str) -> Node:
@@ -83,19 +93,19 @@ class Buffer:
         )
 
 
-def _places(shape: tuple, is_loop: Callable[[Size], bool]) -> tuple[tuple, list[tuple]]:
+def _places(shape: tuple, loops: list[bool]) -> tuple[tuple, list[tuple]]:
     """The sizes of the loops over a shape, and the places that one round of them covers."""
     sizes: list[Size] = []
     axes: list[Any] = []
-    for size in shape:
-        axes.append([node("index", INT, len(sizes))] if is_loop(size) else range(size))
-        sizes += [size] * is_loop(size)
+    for size, is_loop in zip(shape, loops, strict=True):
+        axes.append([node("index", INT, len(sizes))] if is_loop else range(size))
+        sizes += [size] * is_loop
     return tuple(sizes), list(product(*axes))
 
 
 def filled(dtype: torch.dtype, shape: tuple, read: Reader, op: str = "", reduced: Size | None = None) -> Buffer:
     """With an ``op``, ``read`` takes the reduced index after the place."""
-    buffer, (sizes, places) = Buffer(dtype, shape), _places(shape, lambda size: not is_unrolled(size))
+    buffer, (sizes, places) = Buffer(dtype, shape), _places(shape, looping.get()(shape, bool(op)))
     last = (node("index", INT, REDUCED),) if op else ()
     stores = [
         Store(buffer, buffer.offset(place), tuple(cast(part, buffer.kind) for part in read(place + last)), op)
@@ -108,7 +118,7 @@ def filled(dtype: torch.dtype, shape: tuple, read: Reader, op: str = "", reduced
 def ranking(values: Buffer, least: Reader) -> Buffer:
     """The greatest value that so many of the last axis reach. It is found a bit at a time, which needs no sort."""
     buffer = Buffer(values.dtype, (*values.shape[:-1], 1))
-    sizes, (place,) = _places(buffer.shape, lambda size: size != 1)
+    sizes, (place,) = _places(buffer.shape, [size != 1 for size in buffer.shape])
     (value,) = values.read((*place[:-1], node("index", INT, REDUCED)))
     count = cast(apply("le", node("index", values.kind, BOUND), value), INT)
     store = Store(buffer, buffer.offset(place), (count,), "sum")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchbss.kernels.fusion.buffers import MOST_UNROLLED, REDUCED, Buffer, Stage
+from torchbss.kernels.fusion.buffers import MOST_UNROLLED, REDUCED, Buffer, Looping, Stage, long_axes, looping
 from torchbss.kernels.fusion.nodes import INT, Size, evaluate, node, step, walk
 from torchbss.kernels.fusion.traced import Traced
 from torchbss.kernels.fusion.views import assumed
@@ -51,7 +51,7 @@ class Memory:
     scratch: list[tuple[torch.dtype, tuple]]
     is_single: bool  # whether the function returns its one result alone
     assumed: list[tuple[Size, Size]]
-    work: list[Size]  # of each level: about the operations of one item
+    work: list[Size]  # what a back end shares out: by default, about the operations of one item in each level
 
 
 @dataclass(frozen=True)
@@ -81,8 +81,9 @@ def _traced(argument: Any) -> Any:
     return Traced.of(Buffer(argument.dtype, shape, strides))
 
 
-def trace(function: Callable, variant: tuple) -> Program:
+def trace(function: Callable, variant: tuple, loops: Looping = long_axes) -> Program:
     token, arguments = assumed.set(set()), [_traced(argument) for argument in variant]
+    chosen = looping.set(loops)
     try:
         returned = function(*arguments)
         results: list[Any] = []
@@ -93,6 +94,7 @@ def trace(function: Callable, variant: tuple) -> Program:
         pairs = [pair for pair in assumed.get() if pair[0] != pair[1]]
     finally:
         assumed.reset(token)
+        looping.reset(chosen)
     made: list[Buffer] = []
 
     @cache

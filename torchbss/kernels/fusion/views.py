@@ -77,6 +77,9 @@ class Viewable:
         is_dense = self.buffer is not None and self.buffer.stage is not None
         return self if is_dense else self.of(filled(self.dtype, self.shape, self.at))
 
+    def clone(self, memory_format: torch.memory_format) -> Self:
+        return self.contiguous()
+
     def __getitem__(self, keys: Any) -> Self:
         keys = keys if isinstance(keys, tuple) else (keys,)
         keys += (...,) * (... not in keys)
