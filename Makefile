@@ -4,7 +4,7 @@ BIN := .venv/bin
 ONE_THREAD := OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 PRA_NUM_THREADS=1
 WORKERS ?= 2
 
-.PHONY: demo test lint notebooks wheel oldest-triton api setup
+.PHONY: demo test lint notebooks wheel api setup
 
 demo: .venv/has-library
 	$(BIN)/torchbss demo
@@ -23,11 +23,6 @@ notebooks: .venv/has-tools
 
 wheel: .venv/has-tools
 	$(BIN)/python scripts/check_wheel.py
-
-# The tests build the CUDA kernels with the installed Triton, and this with the oldest that we support.
-oldest-triton: .venv/has-tools
-	$(BIN)/pip install -q --upgrade --no-deps --target .venv/oldest-triton 'triton==3.6.*'
-	PYTHONPATH=.venv/oldest-triton $(BIN)/python scripts/build_cuda_kernels.py --quick --architectures 90 --channels 2
 
 api: .venv/has-library
 	$(BIN)/python scripts/make_api_reference.py

@@ -66,10 +66,11 @@ def test_a_rate_in_kilohertz_is_refused():
     ],
 )
 def test_apply_is_the_linear_filter_that_made_the_sources(samples, rate, options):
-    x = waveforms(2, samples)
+    dtype, tolerance = (torch.double, 1e-6) if samples < 10_000 else (torch.float, 1e-4)  # double convolutions are slow
+    x = waveforms(2, samples, dtype)
     found, part = torchbss.solve(x, rate, lengths=[samples, samples // 2], **options), x.flip(0)
-    assert_near(found.apply(part) + found.apply(x - part), found.sources, 1e-6)
-    assert_near(found.apply(-3 * x), -3 * found.sources, 1e-6)
+    assert_near(found.apply(part) + found.apply(x - part), found.sources, tolerance)
+    assert_near(found.apply(-3 * x), -3 * found.sources, tolerance)
 
 
 def test_solve_gives_images_and_directions_of_a_room():

@@ -5,7 +5,6 @@ amplified, and zeros appended to a signal change none of its frames.
 """
 
 import math
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -16,7 +15,6 @@ from torchbss.kernels.fused import arange, fused
 
 HOPS_PER_FRAME = 4
 LONGEST_FRAME = 2**20
-Count = TypeVar("Count", int, Tensor)
 
 
 def hop_length(n_fft: int, hop: int | None = None) -> int:
@@ -40,7 +38,7 @@ def trimmed(x: Tensor, lengths: Tensor | None) -> Tensor:
     return x if lengths is None else torch.where(arange(x.shape[-1], x) < lengths[:, None, None], x, 0)
 
 
-def frame_count(samples: Count, n_fft: int, hop: int | None = None) -> Count:
+def frame_count[Count: (int, Tensor)](samples: Count, n_fft: int, hop: int | None = None) -> Count:
     """How many frames :func:`stft` makes of so many samples."""
     return (samples + n_fft - 1) // hop_length(n_fft, hop)
 

@@ -1,5 +1,7 @@
 """``torchbss separate``: recordings in, one WAV file a talker out."""
 
+__lazy_modules__ = ["torchbss.plots"]  # Matplotlib is slow to load
+
 import json
 import os
 import re
@@ -34,6 +36,7 @@ from torchbss.kernels.first_call import first_call
 from torchbss.parts.faults import ONE_CHANNEL, SILENT
 from torchbss.pipeline.inspection import Inspect
 from torchbss.pipeline.separation import Separation
+from torchbss.plots import overview
 
 MUCH_BACKGROUND = 0.4  # of the reference channel's power
 PLOTTED_SECONDS = 30
@@ -229,8 +232,6 @@ def _blocks(job: Job, recording: Recording, layer: torchbss.Separator, settings:
 def _plot(
     path: Path, name: str, recording: Recording, drafts: dict[str, Path], survey: Survey, positions: np.ndarray | None
 ) -> None:
-    from torchbss.plots import overview
-
     rate = recording.sample_rate
     sources = np.zeros((len(drafts), shown := min(PLOTTED_SECONDS * rate, recording.length)), np.float32)
     for row, draft in zip(sources, drafts.values(), strict=True):

@@ -1,13 +1,12 @@
 """Batches: values for each item, lengths, and cutting a batch into pieces."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 CACHE_BYTES = 6 * 2**20
-Result = TypeVar("Result")
 
 
 def per_item(value: Any, like: Tensor, batch_shape: torch.Size, trailing: int, name: str) -> Tensor:
@@ -39,7 +38,7 @@ def cached_items(batch: Tensor, growth: int = 1) -> int:
     return max(CACHE_BYTES // max(growth * batch[:1].nbytes, 1), 1) if batch.is_cpu else len(batch)
 
 
-def in_pieces(function: Callable[[slice], Result], n_items: int, size: int) -> list[Result]:
+def in_pieces[Result](function: Callable[[slice], Result], n_items: int, size: int) -> list[Result]:
     """``function`` of each ``size`` items in turn. A piece that runs out of a device's memory is halved, down to one.
 
     >>> in_pieces(lambda items: "abcde"[items], 5, 2)

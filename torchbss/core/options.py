@@ -3,9 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from inspect import signature
 from numbers import Integral
-from typing import Any, TypeVar
+from typing import Any
 
-Choice = TypeVar("Choice")
 LOWEST_RATE = 400  # hertz; every audio rate that is given in kilohertz lies below it
 
 
@@ -15,7 +14,7 @@ def one_of(option: str, value: Any, names: Collection[str]) -> str:
     return value
 
 
-def choose(option: str, value: Any, choices: Mapping[str, Choice]) -> Choice:
+def choose[Choice](option: str, value: Any, choices: Mapping[str, Choice]) -> Choice:
     return choices[one_of(option, value, choices)]
 
 

@@ -1,5 +1,7 @@
 """`torchbss sweep`: the Hydra application over `conf/`."""
 
+__lazy_modules__ = ["torchbss.experiments.report"]  # jobs need not load Matplotlib
+
 import itertools
 import os
 import sys
@@ -19,6 +21,7 @@ from omegaconf import DictConfig, OmegaConf
 from torchbss.experiments import store
 from torchbss.experiments.config import Sweep
 from torchbss.experiments.overrides import describe, quoted, settings
+from torchbss.experiments.report import Results, publish
 from torchbss.experiments.run import run_job
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -103,8 +106,6 @@ class Supervisor(Callback):
             _leave(error)
 
     def on_multirun_end(self, config: DictConfig, **_: Any) -> None:
-        from torchbss.experiments.report import Results, publish  # here, so that jobs need not load matplotlib
-
         try:
             cells = {name: cell for name, cell in store.read_cells(self.run).items() if name in self.asked}
             summary = publish(Results(self.run, cells, self.asked))

@@ -1,19 +1,20 @@
 """Excerpts of speech from a folder of audio."""
 
+__lazy_modules__ = ["scipy.signal"]  # slow to load
+
 import math
 from collections.abc import Callable, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
+from scipy.signal import resample_poly
 
 from torchbss.data import SPEECH_FOLDER
 from torchbss.io.audio import Recording, audio_files
 
 ROLL_OFF, ZERO_CROSSINGS = 0.99, 32  # of the resampling filter
-Part = TypeVar("Part", bound=Sized)
 
 
 def span(length: int, wanted: int, position: float) -> range:
@@ -36,8 +37,6 @@ def resampled(audio: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     """(..., sample) through a Hann-windowed sinc: torchaudio's filter, whose build often does not match torch's."""
     if rate == new_rate:
         return audio
-    from scipy.signal import resample_poly
-
     up, down = (value // math.gcd(rate, new_rate) for value in (new_rate, rate))
     cutoff = ROLL_OFF / max(up, down)
     half = int(ZERO_CROSSINGS / cutoff)
@@ -77,7 +76,7 @@ class Corpus:
                 self._talkers[at_least] = list(groups.values())
         return self._talkers[at_least]
 
-    def excerpts(
+    def excerpts[Part: Sized](
         self, rng: np.random.Generator, n_sources: int, n_samples: int, take: Callable[[Path, int, float], Part]
     ) -> list[list[tuple[Path, Part]]]:
         """For different talkers, the files that fill `n_samples`, each with its `take(path, at_most, position)`."""

@@ -1,9 +1,9 @@
 """Worker processes that prepare batches, for sweeps and for training."""
 
 import gc
-import multiprocessing
 import pickle
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -15,6 +15,8 @@ from torchbss.core.memory import keep_freed_memory
 
 # What Submitit listens to for a time limit or preemption: the first of these in old versions.
 REQUEUE_SIGNALS = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+# A forked worker inherits torch and the compiled kernels, which Python's default would have each one load again.
+START = "fork" if sys.platform == "linux" else "spawn"
 
 
 def prepared(make: Callable[[list[int]], Any], batches: Iterable[list[int]], workers: int) -> Iterator[Any]:
@@ -28,8 +30,7 @@ def prepared(make: Callable[[list[int]], Any], batches: Iterable[list[int]], wor
         num_workers=workers,
         worker_init_fn=_start_worker,
         collate_fn=bytes,
-        # The platform's own way to start a process: inside a joblib job the default is one that torch cannot use.
-        multiprocessing_context=multiprocessing.get_all_start_methods()[0],
+        multiprocessing_context=START,
     )
     return map(pickle.loads, loader)
 

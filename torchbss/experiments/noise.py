@@ -1,11 +1,14 @@
 """Recorded noise as an array hears it: from all directions at once, and from single places."""
 
+__lazy_modules__ = ["scipy.signal"]  # slow to load
+
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import torch
+from scipy.signal import butter, fftconvolve, sosfilt
 
 from torchbss import stft
 from torchbss.core.options import whole_number
@@ -69,8 +72,6 @@ class Noise:
 
     def draw(self, rng: np.random.Generator, layout: Layout, white: np.ndarray, sample_rate: int) -> np.ndarray:
         """The noise (mic, sample) of one scene, of unit power at microphone 0. `white` is the sensors' own."""
-        from scipy.signal import fftconvolve
-
         (n_mics, n_samples), parts = white.shape, []
         if self.diffuse:
             excerpts = self._excerpts(rng, n_mics, n_samples, sample_rate)
@@ -83,8 +84,6 @@ class Noise:
 
     def _excerpts(self, rng: np.random.Generator, count: int, n_samples: int, sample_rate: int) -> np.ndarray:
         """(count, sample) from one file, as far apart in it as they can be. A short file is repeated."""
-        from scipy.signal import butter, sosfilt
-
         path = self.files[rng.integers(len(self.files))]
         # Some collections pad their clips with zeros.
         signal = np.trim_zeros(read(path, sample_rate, count * n_samples, rng.random())[0])

@@ -1,14 +1,12 @@
 """Hydra's command line as people type it: any path unquoted, no unknown key, and errors in one line."""
 
 import re
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigKeyError, OmegaConfBaseException
-
-Settings = TypeVar("Settings")
 
 
 def quoted(argument: str) -> str:
@@ -38,7 +36,7 @@ def _parses(override: str) -> bool:
     return True
 
 
-def settings(kind: type[Settings], config: DictConfig) -> Settings:
+def settings[Settings](kind: type[Settings], config: DictConfig) -> Settings:
     """The typed settings. Hydra lets `+key=value` add any key, which would then do nothing."""
     given: Any = OmegaConf.to_container(config)
     given.pop("hydra", None)

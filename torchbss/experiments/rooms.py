@@ -1,5 +1,7 @@
 """Room impulse responses by the image method (Allen and Berkley, 1979), through pyroomacoustics."""
 
+__lazy_modules__ = ["pyroomacoustics"]  # a sweep on cached responses never needs it
+
 from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -8,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
+import pyroomacoustics as pra
 from numpy.typing import ArrayLike
 
 from torchbss.experiments.files import atomic, digest
@@ -33,8 +36,6 @@ class Shoebox:
     @cached_property
     def walls(self) -> tuple[float, int]:
         """The share of energy that a wall absorbs, and the order of images. Raises if there can be no such room."""
-        import pyroomacoustics as pra
-
         size, rt60, mics, sources = self.size, self.rt60, self.mics, self.sources.reshape(-1, 3)
         name = " x ".join(f"{side:.3g}" for side in size) + " m room"
         for kind, positions in (("microphone", mics), ("source", sources)):
@@ -66,8 +67,6 @@ def simulate_responses(
     >>> simulate_responses([6, 5, 3], 0, [[3, 2, 1], [3.1, 2, 1]], [[2, 3, 1]], 8000).shape[:2]
     (1, 2)
     """
-    import pyroomacoustics as pra
-
     size, mics, sources = (np.asarray(x, float) for x in (size, mic_positions, source_positions))
     if size.shape != (3,) or mics.shape[1:] != (3,) or sources.shape[1:] != (3,):
         raise ValueError("the room's size and every position need three coordinates")

@@ -1,5 +1,7 @@
 """Trains a source model or a prior through the separator, and scores it on other talkers in other rooms."""
 
+__lazy_modules__ = ["pandas"]  # only the last table needs it
+
 import json
 import math
 import time
@@ -9,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from fast_bss_eval.torch import si_sdr_loss, si_sdr_pit_loss
 from filelock import FileLock, Timeout
@@ -151,8 +154,6 @@ class Trainer:
 
 def table(results: dict[str, dict[str, list[float]]]) -> str:
     """Mean scores, and each row's gain in SDR over the first, with the standard error of that paired difference."""
-    import pandas as pd
-
     scenes = {name: pd.DataFrame(scores) for name, scores in results.items()}
     gains = pd.DataFrame({name: scores.iloc[:, 0] for name, scores in scenes.items()})
     gains = gains.sub(gains.iloc[:, 0], axis=0)

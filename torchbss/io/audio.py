@@ -1,5 +1,7 @@
 """Reading a recording in spans, and writing sources in blocks, with soundfile."""
 
+__lazy_modules__ = ["torchbss.io.clocks"]  # SciPy is slow to load
+
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -11,6 +13,7 @@ from typing import Self
 import numpy as np
 import soundfile
 
+from torchbss.io.clocks import Clock, find_clock, on_timeline
 from torchbss.io.headers import NOTICED_SECONDS, surplus_seconds
 
 SOFTWARE, DRAFTS = "torchbss", ".torchbss-"
@@ -143,7 +146,6 @@ class Recording:
     def _aligned(self, track: _Track, first: _Track) -> Callable[[int, int], np.ndarray]:
         if track is first:
             return track.read
-        from torchbss.io.clocks import Clock, find_clock, on_timeline  # SciPy is slow to load
 
         def finite(own: _Track) -> Callable[[int, int], np.ndarray]:  # NaN is reported later, with its channel
             return lambda start, stop: np.nan_to_num(own.read(start, stop)[:1], posinf=0, neginf=0)

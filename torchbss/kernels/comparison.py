@@ -99,7 +99,7 @@ ARGUMENTS = {
 def name_of(specification: Callable) -> str:
     """A fused function's includes its module's."""
     own = specification.__name__
-    return f"{specification.__module__.rpartition('.')[2]}_{own.strip('_')}" if _is_generated(specification) else own
+    return f"{str(specification.__module__).rpartition('.')[2]}_{own.strip('_')}" if _is_generated(specification) else own
 
 
 def _is_generated(specification: Callable) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +12,14 @@ from torchbss.kernels import operators
 from torchbss.kernels.fusion import traced
 from torchbss.kernels.fusion.traced import Traced
 
-Function = TypeVar("Function", bound=Callable)
 
-
-def traceable(specification: Function) -> Function:
+def traceable[Function: Callable](specification: Function) -> Function:
     """Marks a primitive's specification as one that the back ends generate their kernels from."""
     specification.is_fused = True  # type: ignore[attr-defined]
     return specification
 
 
-def fused(function: Function) -> Function:
+def fused[Function: Callable](function: Function) -> Function:
     """The function as a primitive. It is its own specification, and runs as such when a graph is recorded.
 
     Its tensors and results have the batch as their first axis, and it treats each item alone. It may use what

@@ -68,7 +68,7 @@ def _compiled(function: Callable, variant: tuple, name: str) -> tuple[Memory, by
 
 def _build(function: Any, variant: tuple) -> tuple[Memory, launches.Launch]:
     key = function.__module__, function.__qualname__, variant, _package_digest(), CODEGEN.magic_tuple(), _routines()
-    is_ours, found = function.__module__.startswith("torchbss."), None
+    is_ours, found = str(function.__module__).startswith("torchbss."), None
     name = f"fused_{hashlib.sha256(repr((key, is_ours or id(function))).encode()).hexdigest()[:20]}"
     with _lock:
         with suppress(Exception):  # whatever cannot be loaded is compiled

@@ -83,7 +83,7 @@ def _best_path(
             t, covered = start + run, tl.zeros((RUN, 1), values.dtype.element_ty)
             for n in range(N):
                 other = tl.load(tracks + (b * N + n) * blocks + k)
-                counts = (t < T) & (other >= 0) & (n != talker)
+                counts = tl.where((other >= 0) & (n != talker), t < T, False)
                 covered = tl.maximum(
                     covered, tl.load(values + ((b * places + other) * blocks + k) * T + t, counts, 0.0)
                 )

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from torchbss.kernels import reference, rules, spatial
 
-Pair: TypeAlias = tl.tuple
+Pair: TypeAlias = tl.tuple  # noqa: UP040 (Triton takes only a class as an annotation)
 FLOOR, LOADING, TINY = tl.constexpr(reference.FLOOR), tl.constexpr(rules.LOADING), tl.constexpr(rules.TINY)
 SILENCE = tl.constexpr(spatial.SILENCE)
 

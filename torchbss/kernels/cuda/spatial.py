@@ -197,7 +197,7 @@ def _cluster(
             given = load_real(activity, point * activity_bins + tl.minimum(f, activity_bins - 1), inside)
             odds = (odds + LEAST_ODDS) * priors * given
             mask = odds * (least > 2 * SILENCE) / (tl.sum(odds, 2, keep_dims=True) + LEAST_ODDS * LEAST_COUNT)
-            store_real(masks, point * F + f, mask, inside & (iteration == n_iter - 1))
+            store_real(masks, point * F + f, mask, tl.where(iteration == n_iter - 1, inside, False))
             H, counts = H + mask / q * products, counts + mask
         H, counts = _over_lanes(H), _over_lanes(counts)
     store(new, ((place * N + n) * M + i) * M + j, unpacked(H), modelled & stores)
