@@ -24,7 +24,7 @@ from torch import nn
 from torch.func import functional_call
 
 import torchbss
-from torchbss.kernels import levels, ops
+from torchbss.kernels import ops
 
 
 def assert_true_gradient(function, value, step=1e-6):
@@ -344,10 +344,9 @@ def test_opcheck(name):
         for value in operator_inputs()[name]
     ]
     checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
-    # Cutting bands, blocks or matrices of symbolic size takes the compiler many seconds, and no separator is compiled.
-    slow = "best_path", "gaussian_statistics", "gaussian_filter", "loaded_inverse", "sector_backward"
-    is_cut = hasattr(levels, name) or name in (*slow, "pooled_update", "factored_update", "explained_power")
+    # Symbolic sizes take the compiler many seconds for all but the simple passes, and no separator is compiled.
+    is_simple = name in ("demix", "correlate", "power", "covariance", "quadratic", "cut_frames", "overlap_add")
     if name not in live_inputs():  # a stream reads its values, so no compiler sees these
-        checks.append(f"test_aot_dispatch_{'static' if is_cut else 'dynamic'}")
+        checks.append(f"test_aot_dispatch_{'dynamic' if is_simple else 'static'}")
     found = torch.library.opcheck(getattr(torch.ops.torchbss, name).default, inputs, test_utils=checks)
     assert set(found.values()) == {"SUCCESS"}

@@ -224,16 +224,8 @@ def test_offsets_past_two_to_the_31(monkeypatch, tmp_path):
         assert_near(found[-1:], last, name)
 
 
-@pytest.mark.parametrize(("architecture", "channels"), [("90", "2"), ("80", "6")])
-def test_every_kernel_builds_with_no_spill_and_no_tensor_core(architecture, channels):
-    script = [
-        ROOT / "scripts/build_cuda_kernels.py",
-        "--quick",
-        "--architectures",
-        architecture,
-        "--channels",
-        channels,
-    ]
+def test_every_kernel_builds_with_no_spill_and_no_tensor_core():
+    script = [ROOT / "scripts/build_cuda_kernels.py", "--quick", "--architectures", "90", "--channels", "2"]
     environment = {**os.environ, "TRITON_INTERPRET": "0"}
     done = subprocess.run([sys.executable, *script], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

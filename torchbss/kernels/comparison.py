@@ -98,8 +98,8 @@ ARGUMENTS = {
 
 def name_of(specification: Callable) -> str:
     """A fused function's includes its module's."""
-    own = specification.__name__
-    return f"{str(specification.__module__).rpartition('.')[2]}_{own.strip('_')}" if _is_generated(specification) else own
+    own, module = specification.__name__, str(specification.__module__).rpartition(".")[2]
+    return f"{module}_{own.strip('_')}" if _is_generated(specification) else own
 
 
 def _is_generated(specification: Callable) -> bool:
