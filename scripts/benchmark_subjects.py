@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 import pyroomacoustics as pra
@@ -74,14 +73,20 @@ def pb_bss_cacgmm(X: np.ndarray) -> np.ndarray:
     return trainer.fit_predict(X.transpose(1, 2, 0), num_classes=len(X), iterations=ITERATIONS).swapaxes(0, 1) * X[0]
 
 
-def shares(X: Any) -> Any:
-    """Masks that cost each side the same: every channel's share of the magnitude."""
-    return abs(X) / (abs(X).sum(-3)[..., None, :, :] + 1e-9)
+@cache
+def _masks(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0)).softmax(-3)
+
+
+def shares(X: Tensor) -> Tensor:
+    """Masks that cost neither side any time. They take a gradient if the mixture does."""
+    return _masks(X.shape, X.dtype.to_real()).detach().requires_grad_(X.requires_grad)
 
 
 def pb_bss_mvdr(X: np.ndarray) -> np.ndarray:
     peer, x = import_module("pb_bss.extraction.beamformer"), X.swapaxes(0, 1)
-    pairs = ([peer.get_power_spectral_density_matrix(x, own) for own in (mask, 1 - mask)] for mask in shares(X))
+    masks = shares(torch.from_numpy(X)).numpy()
+    pairs = ([peer.get_power_spectral_density_matrix(x, own) for own in (mask, 1 - mask)] for mask in masks)
     return np.stack([peer.apply_beamforming_vector(peer.get_mvdr_vector_souden(*pair, 0), x) for pair in pairs])
 
 

@@ -10,6 +10,8 @@ import torchbss
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 every_separator = pytest.mark.parametrize("name", SEPARATORS)
 DEVICE = "cuda"
+# On the CPU too, a change in the input's last bit moves these by up to a tenth in single precision.
+TOUCHY = {"blind_directions": 0.3, "fdica_direction_alone": 0.3}
 
 
 def assert_near(found, expected, tolerance):
@@ -33,7 +35,7 @@ def test_outputs_and_gradients_are_the_cpus(name, backend, double, tolerance):
         separator, x = separator.double(), x.to(torch.promote_types(x.dtype, torch.double))
     expected = differentiated(separator, x, lengths, "cpu", "reference")
     for pair in zip(differentiated(separator, x, lengths, DEVICE, backend), expected, strict=True):
-        assert_near(*pair, tolerance)
+        assert_near(*pair, tolerance if double else TOUCHY.get(name, tolerance))
 
 
 @every_separator
