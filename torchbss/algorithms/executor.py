@@ -66,14 +66,14 @@ class Executor:
 def _untracked(iteration: Iteration, W: Tensor, state: State, done: int, stop: int) -> tuple[Tensor, State]:
     is_pinned = type(iteration.model).normalise is not SourceModel.normalise
     while done < stop:
-        count = min(stop - done, -done % NORMALISE_EVERY + 1) if is_pinned else stop - done
+        count = min(stop - done, NORMALISE_EVERY - done % NORMALISE_EVERY) if is_pinned else stop - done
         done += count
         W, state = _normalised(iteration, *iteration.repeated(W, state, count), done - 1)
     return W, state
 
 
 def _normalised(iteration: Iteration, W: Tensor, state: State, index: int) -> tuple[Tensor, State]:
-    return (W, state) if index % NORMALISE_EVERY else iteration.model.normalise(W, state, iteration.mixture.mask)
+    return (W, state) if (index + 1) % NORMALISE_EVERY else iteration.model.normalise(W, state, iteration.mixture.mask)
 
 
 class _ReplayedBuffers:
