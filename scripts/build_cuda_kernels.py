@@ -24,6 +24,7 @@ from torchbss.parts.noise import noise_floor
 from torchbss.pipeline import spatial_stages
 
 N_FFT = 16
+TRADED = 16  # bytes that the assembler may spill from a generated kernel, to fit more of its blocks on the card
 SHOWN = ("KIND", "POOLED", "RULE", "CONTRAST", "WANTED", "K", "HELD")
 
 
@@ -141,7 +142,7 @@ def main() -> int:
             ).items():
                 registers, spilled = resources(kernel)
                 tensor_cores = bool(re.search(r"mma\.\w*sync|\.tf32", kernel.asm["ptx"]))
-                faults += bool(spilled) or tensor_cores
+                faults += spilled > TRADED * kernel.name.startswith("fused_") or tensor_cores
                 usage = f"{registers:3} registers, {spilled} bytes spilled{', TENSOR CORES' * tensor_cores}"
                 print(f"sm_{architecture} {channels:2} channels: {usage}: {label}", flush=True)
     print(f"Triton {triton.__version__}: {faults} kernels spill or use tensor cores")
