@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 import torchbss
 from torchbss import stft
-from torchbss.kernels import cuda, operators, ops
+from torchbss.kernels import backends, cuda, ops
 from torchbss.kernels.cuda import launcher
 from torchbss.parts.noise import noise_floor
 from torchbss.pipeline import spatial_stages
@@ -82,7 +82,7 @@ def exercise_the_fused(channels: int, dtype: torch.dtype) -> None:
 
     x = torch.randn(channels, 40000, dtype=dtype.to_real(), generator=torch.Generator().manual_seed(0))
     with (
-        patch.object(operators, "implementation", implementation),
+        patch.object(backends, "implementation", implementation),
         patch.object(spatial_stages, "is_surely_zero", lambda _: False),
     ):
         torchbss.separate(x, 16000, 2, "blind")

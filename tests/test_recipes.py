@@ -1,6 +1,8 @@
 """Recipes can be edited, every interface runs the same one, and a user's parts run as they are written."""
 
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -158,7 +160,18 @@ def test_an_exported_layer_loads_and_agrees(method):
     (x, other), file = waveforms(2, 4000, torch.float).split(1), io.BytesIO()
     layer = torchbss.Separator(RATE, method=method()).eval()
     torch.export.save(torch.export.export(layer, (x,)), file)
-    assert_near(torch.export.load(io.BytesIO(file.getvalue())).module()(other), layer(other), 1e-4)
+    assert_near(torch.export.load(io.BytesIO(file.getvalue())).module()(other), layer(other), 1e-6)
+
+
+def test_an_exported_layer_has_the_layers_gradient_and_loads_in_another_process(tmp_path):
+    x, layer = waveforms(1, 4000, torch.float), torchbss.Separator(RATE, method="auxiva", n_fft=64, n_iter=3)
+    program = torch.export.export(layer, (x,))
+    assert_near(differentiated(program.module(), x)[1], differentiated(layer, x)[1], 1e-3)
+    torch.export.save(program, tmp_path / "layer.pt2")
+    torch.save((x, layer(x)), tmp_path / "pair.pt")
+    code = "import torch, torchbss.kernels.ops; x, y = torch.load('pair.pt')\n"
+    code += "assert torch.equal(torch.export.load('layer.pt2').module()(x), y)"
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

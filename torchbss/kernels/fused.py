@@ -1,14 +1,14 @@
 """Turns a short function of plain torch into one kernel for each back end, so that its logic is written once."""
 
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchbss.core.devices import records_graph
-from torchbss.kernels import operators
+from torchbss.kernels.fused_operator import run_fused
 from torchbss.kernels.fusion import traced
 from torchbss.kernels.fusion.traced import Traced
 
@@ -32,13 +32,13 @@ def fused[Function: Callable](function: Function) -> Function:
     >>> shares(torch.tensor([[1.0, 3.0]]), 0.0)
     tensor([[0.2500, 0.7500]])
     """
-    primitive = cache(lambda: operators.primitive(traceable(function)))
+    traceable(function)
     named = getattr(function.__annotations__["return"], "_make", None)
 
     @wraps(function)
     def call(*inputs: Any) -> Any:
-        is_plain = torch.compiler.is_compiling() or records_graph(*inputs) or Traced in map(type, inputs)
-        results = function(*inputs) if is_plain else primitive()(*inputs)
+        is_plain = torch.compiler.is_dynamo_compiling() or records_graph(*inputs) or Traced in map(type, inputs)
+        results = function(*inputs) if is_plain else run_fused(function, *inputs)
         return named(results) if named else results
 
     return call  # type: ignore[return-value]

@@ -1,7 +1,7 @@
 """The one piece of autograd plumbing: makes a specification a ``torch.ops.torchbss`` operator for all back ends."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +10,11 @@ from torch.autograd import forward_ad
 
 from torchbss.core.devices import records_graph
 from torchbss.core.precision import full_precision
-from torchbss.kernels.backends import Primitive, implementation
-from torchbss.kernels.comparison import name_of
+from torchbss.kernels import backends
+from torchbss.kernels.backends import Primitive
 
 Gradients = tuple[Tensor | None, ...]
 PRECISIONS = {torch.float32, torch.float64, torch.complex64, torch.complex128}  # that have kernels
-SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", int: "int", float: "float", bool: "bool", str: "str"}
 
 
 def operator(
@@ -34,7 +33,7 @@ def operator(
     gradients = backward or partial(replay, specification)
 
     def run(*inputs: Any) -> Any:
-        return _contiguous(implementation(specification, _first_tensor(inputs).device)(*inputs))
+        return dense(backends.implementation(specification, first_tensor(inputs).device)(*inputs))
 
     def save(ctx: Any, inputs: tuple, output: Any) -> None:
         if is_linear:
@@ -54,55 +53,30 @@ def operator(
     qualified = f"torchbss::{name}"
     torch.library.define(qualified, torch.library.infer_schema(specification, mutates_args=()))
     torch.library.impl(qualified, "default", run)
-    torch.library.register_fake(qualified, lambda *inputs: _contiguous((fake or specification)(*inputs)))
+    torch.library.register_fake(qualified, lambda *inputs: dense((fake or specification)(*inputs)))
     torch.library.register_autograd(qualified, differentiate, setup_context=save)
     registered = getattr(torch.ops.torchbss, name).default
 
     def call(*inputs: Any) -> Any:
-        first = _first_tensor(inputs)
-        if first.dtype not in PRECISIONS or _is_transformed():
-            return _contiguous(specification(*inputs))
+        first = first_tensor(inputs)
+        if first.dtype not in PRECISIONS or is_transformed():
+            return dense(specification(*inputs))
         is_watched = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or records_graph(*inputs)
         return run(*inputs) if type(first) is Tensor and not (first.is_meta or is_watched) else registered(*inputs)
 
     return call
 
 
-def primitive(function: Primitive) -> Primitive:
-    """A fused function, which is never differentiated. It is registered only when a dispatch mode is to see it."""
-
-    def run(*inputs: Any) -> Any:
-        return implementation(function, _first_tensor(inputs).device)(*inputs)
-
-    @cache
-    def registered() -> Primitive:
-        kinds = dict(function.__annotations__)
-        results = "Tensor" if kinds.pop("return") is Tensor else "Tensor[]"
-        schema = f"({', '.join(f'{SCHEMA_TYPES[kind]} {name}' for name, kind in kinds.items())}) -> {results}"
-        torch.library.define(qualified := f"torchbss::{name_of(function)}", schema)
-        torch.library.impl(qualified, "default", run)
-        torch.library.register_fake(qualified, function)
-        return getattr(torch.ops.torchbss, name_of(function)).default
-
-    def call(*inputs: Any) -> Any:
-        if any(type(own) is not Tensor and isinstance(own, Tensor) for own in inputs) or _is_transformed():
-            return function(*inputs)
-        is_watched = torch._C._len_torch_dispatch_stack() or _first_tensor(inputs).is_meta
-        return registered()(*inputs) if is_watched else run(*inputs)
-
-    return call
-
-
-def _is_transformed() -> bool:
+def is_transformed() -> bool:
     """Under ``torch.func`` or forward-mode differentiation, which a kernel would drop or fail on."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _first_tensor(inputs: tuple) -> Tensor:
-    return inputs[0] if inputs[0] is not None else _first_tensor(inputs[1:])
+def first_tensor(inputs: tuple) -> Tensor:
+    return inputs[0] if inputs[0] is not None else first_tensor(inputs[1:])
 
 
-def _contiguous(result: Any) -> Any:
+def dense(result: Any) -> Any:
     return result.contiguous() if isinstance(result, Tensor) else tuple(map(Tensor.contiguous, result))
 
 
@@ -116,6 +90,8 @@ def replay(function: Primitive, grad: Any, needed: tuple[bool, ...], *inputs: An
         outputs = function(*inputs)
         pairs = [(outputs, grad)] if isinstance(outputs, Tensor) else zip(outputs, grad, strict=True)
         reached = [pair for pair in pairs if pair[0].requires_grad]  # an index or a switch has no gradient
+        if not reached:
+            return (None,) * len(needed)
         outputs, grad = [output for output, _ in reached], [own for _, own in reached]
         found = iter(torch.autograd.grad(outputs, wanted, grad, create_graph=keep_graph, allow_unused=True))
     return tuple(next(found) if need else None for need in needed)
