@@ -358,3 +358,10 @@ def test_the_demo_prints_the_scores_of_the_files_it_writes(capsys):
     np.testing.assert_allclose([after, sir], [scores["sdr"], scores["sir"]], atol=0.06)
     np.testing.assert_allclose(found, true, atol=10)
     assert soundfile.info("demo/demo_mixture.wav").channels == 3 and os.path.getsize("demo/demo.png") > 10_000
+
+
+def test_a_command_that_has_loaded_triton_ends_without_a_report_of_leaks():
+    pytest.importorskip("triton")
+    code = "import triton; from torchbss.cli import main; main(['doctor', '--device', 'nowhere'])"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert len(done.stderr.splitlines()) == 1 and "nowhere" in done.stderr

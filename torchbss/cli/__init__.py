@@ -45,9 +45,14 @@ def _loaded(name: str) -> ModuleType:
     return sys.modules[name]
 
 
+def _skip_last_collections() -> None:
+    """They would walk all of torch's objects, for up to a second. Triton needs them, or it reports leaks."""
+    (gc.unfreeze if "triton" in sys.modules else gc.freeze)()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    atexit.register(gc.freeze)  # the last collections would walk all of torch's objects, for up to a second
+    atexit.register(_skip_last_collections)
     try:
         if argv and argv[0] in PASSED_ON:
             return _loaded(PASSED_ON[argv[0]].module).main(argv[1:])
